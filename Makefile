@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: setup demo test lint bench lock
+
+setup: $(READY)
+
+$(READY): setup.py scripts/setup_env.py requirements/cpu.lock requirements/tools.in
+	$(PYTHON) scripts/setup_env.py .venv
+	touch $@
+
+demo: setup
+	$(BIN)/python -m examples.demo
+
+test: setup
+	$(BIN)/pytest
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: setup
+	$(BIN)/python -m benchmarks.linear
+	$(BIN)/python -m benchmarks.head
+
+lock: setup
+	$(BIN)/uv pip compile requirements/cpu.in --override requirements/overrides.in \
+		--universal --python-version 3.10 --generate-hashes --no-annotate \
+		--custom-compile-command "make lock" --quiet -o requirements/cpu.lock

@@ -1,0 +1,37 @@
+import re
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+ROOT = Path(__file__).parent
+(VERSION,) = re.findall(r'__version__ = "(.+)"', (ROOT / "vllm_ext_ascend/__init__.py").read_text())
+VLLM = "vllm>=0.30.0,<0.31"
+
+setup(
+    name="vllm-ext-ascend",
+    version=VERSION,
+    description="Compact heads and FP8/int4 layers for vLLM on Ascend NPUs, CUDA GPUs and CPUs",
+    long_description=(ROOT / "README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="Apache-2.0",
+    python_requires=">=3.10",
+    packages=find_packages(include=["vllm_ext_ascend*"]),
+    package_data={"vllm_ext_ascend": ["py.typed"], "vllm_ext_ascend.ops": ["csrc/*"]},
+    # Unpinned: the engine decides these versions, and they differ between Ascend and CUDA.
+    install_requires=["huggingface-hub", "safetensors", "torch", "tqdm", "transformers"],
+    extras_require={
+        "cuda": [VLLM],
+        "npu": [VLLM, "vllm-ascend>=0.30.0rc2,<0.31", "torch-npu"],
+    },
+    entry_points={
+        "console_scripts": ["vllm-ext-ascend = vllm_ext_ascend.cli:main"],
+        "vllm.general_plugins": [
+            "ext_ascend = vllm_ext_ascend:register",
+            "jev_linear = vllm_ext_ascend:register",
+        ],
+        "vllm.endpoint_plugins": [
+            "ext_ascend = vllm_ext_ascend.choice.route:ChoicePlugin",
+            "jev_linear = vllm_ext_ascend.choice.route:ChoicePlugin",
+        ],
+    },
+)

@@ -1,0 +1,47 @@
+import importlib.util
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+from tests.support import models
+
+pytest.register_assert_rewrite("tests.support.oracle")
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=40)
+settings.load_profile("seeded")
+for variable in ("VLLM_PLUGINS", "JEV_LINEAR_HEAD"):
+    os.environ.pop(variable, None)
+
+
+def has_npu():
+    return (
+        importlib.util.find_spec("torch_npu")
+        and importlib.import_module("torch_npu").npu.is_available()
+    )
+
+
+def pytest_collection_modifyitems(items):
+    devices = {"cuda": ("NVIDIA GPU", torch.cuda.is_available()), "npu": ("Ascend NPU", has_npu())}
+    for item in items:
+        for marker, (name, present) in devices.items():
+            if item.get_closest_marker(marker) and not present:
+                item.add_marker(pytest.mark.skip(reason=f"no {name} on this machine"))
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Return the folder of a small random model, built once: `tiny("llama", quantized=True)`."""
+    root = tmp_path_factory.mktemp("models")
+
+    def folder(name, quantized=False):
+        dense, packed = root / name, root / f"{name}-fp8_int4"
+        if not dense.exists():
+            getattr(models, name)(dense)
+        if quantized and not packed.exists():
+            from vllm_ext_ascend.checkpoint.quantizer import quantize
+
+            quantize(str(dense), packed)
+        return packed if quantized else dense
+
+    return folder

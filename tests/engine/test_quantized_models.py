@@ -1,0 +1,75 @@
+"""fp8_int4 through the engine, against Transformers on the decoded weights."""
+
+import shutil
+
+import pytest
+import torch
+
+from tests.support import models, oracle
+from tests.support.engine import PROMPTS, next_logits, resident_tensors, run_engine
+
+TOLERANCE = {"float32": 1e-4, "float16": 0.02, "bfloat16": 0.12}
+
+
+def logits_and_tensors(llm):
+    return next_logits(llm), llm.apply_model(resident_tensors)
+
+
+def assert_right(logits, folder, dtype="float32"):
+    expected = oracle.next_logits(folder, PROMPTS)
+    torch.testing.assert_close(logits, expected, atol=TOLERANCE[dtype], rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        ("llama", "float32"),
+        ("llama", "float16"),
+        ("untied_llama", "bfloat16"),
+        ("phi3", "float32"),
+        ("phi", "float32"),
+        ("gemma2", "float32"),
+        ("qwen3_next", "bfloat16"),
+    ],
+)
+def test_logits_are_right_and_weights_stay_compressed(tiny, name, dtype):
+    folder = tiny(name, quantized=True)
+    logits, (tensors,) = run_engine(logits_and_tensors, folder, dtype=dtype)
+    assert_right(logits, folder, dtype)
+    stored = oracle.stored_tensors(folder)
+    codes = sum(tensor.numel() for tensor in stored.values() if tensor.element_size() == 1)
+    held = sum(shape[0] * shape[1] for kind, shape in tensors.values() if kind == "torch.uint8")
+    padding = (320 - models.VOCAB) * 128
+    assert held == codes + padding
+    compressed = {key.rpartition(".")[0] for key in tensors if key.endswith("weight_scale")}
+    for key, (kind, shape) in tensors.items():
+        if key.rpartition(".")[0] in compressed and len(shape) > 1:
+            assert kind == "torch.uint8" or key.endswith("weight_scale")
+
+
+def test_tensor_parallel(tiny):
+    folder = tiny("llama", quantized=True)
+    logits, ranks = run_engine(logits_and_tensors, folder, tensor_parallel_size=2)
+    assert_right(logits, folder)
+    for tensors in ranks:
+        assert tensors["model.embed_tokens.weight"] == ("torch.uint8", (160, 128))
+        assert tensors["model.layers.0.mlp.gate_up_proj.weight"] == ("torch.uint8", (192, 64))
+
+
+def test_compiled(tiny, tmp_path):
+    folder = tiny("llama", quantized=True)
+    env = {"VLLM_CACHE_ROOT": str(tmp_path)}
+    assert_right(run_engine(next_logits, folder, enforce_eager=False, env=env), folder)
+
+
+def test_checkpoint_without_a_quantization_config(tiny, tmp_path):
+    folder = shutil.copytree(tiny("llama", quantized=True), tmp_path / "model")
+    models.edit_config(folder, quantization_config=None)
+    assert_right(run_engine(next_logits, folder, quantization="fp8_int4"), folder)
+
+
+def test_unasked_plugin_changes_nothing(tiny):
+    with_plugin = run_engine(logits_and_tensors, tiny("llama"))
+    without = run_engine(logits_and_tensors, tiny("llama"), env={"VLLM_PLUGINS": ""})
+    assert torch.equal(with_plugin[0], without[0])
+    assert with_plugin[1] == without[1]

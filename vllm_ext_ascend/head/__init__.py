@@ -1,0 +1,1 @@
+"""The compact head: an output layer that holds and scores only some tokens."""

@@ -1,0 +1,79 @@
+"""Turn the head settings into token ids once, in the front end, for every process to read."""
+
+from pathlib import Path
+from typing import Any, TypedDict
+
+from vllm.config import ModelConfig, VllmConfig
+from vllm.tokenizers import cached_tokenizer_from_config
+
+from vllm_ext_ascend.checkpoint.head_file import check_token_ids, read_head
+from vllm_ext_ascend.checkpoint.labels import label_tokens
+from vllm_ext_ascend.errors import InputError
+from vllm_ext_ascend.settings import KEY, Settings
+
+# Kept in hf_config, which reaches every worker and is part of the compile cache's key.
+_ATTRIBUTE = "ext_ascend_head"
+
+
+class HeadSpec(TypedDict):
+    token_ids: list[int]
+    labels: list[str] | None  # A published head file records none.
+    file: str | None
+
+
+def resolved(model: ModelConfig) -> HeadSpec | None:
+    return getattr(model.hf_config, _ATTRIBUTE, None)
+
+
+def resolve(config: VllmConfig, settings: Settings) -> None:
+    if not settings.compact_head:
+        return
+    _check_engine(config)
+    model = config.model_config
+    tokenizer = cached_tokenizer_from_config(model)
+    if settings.head:
+        spec = _from_file(settings.head, model, tokenizer)
+    elif tokenizer is None:
+        raise InputError(f"{KEY}.labels needs a tokenizer; drop --skip-tokenizer-init")
+    else:
+        tokens = label_tokens(tokenizer, None if settings.labels is True else settings.labels or ())
+        spec = HeadSpec(token_ids=list(tokens.values()), labels=list(tokens), file=None)
+        fix = "use the model's own tokenizer"
+        check_token_ids(f"{KEY}.labels", spec["token_ids"], model.get_vocab_size(), fix)
+    setattr(model.hf_config, _ATTRIBUTE, spec)
+
+
+def _from_file(path: Path, model: ModelConfig, tokenizer: Any) -> HeadSpec:
+    # OPT projects its hidden state to another width before the head.
+    width = getattr(model.hf_text_config, "word_embed_proj_dim", None) or model.get_hidden_size()
+    file = read_head(path, model.get_vocab_size(), width)
+    if not file.weight.to(model.dtype).isfinite().all():
+        raise InputError(f"{path}: weight is not finite in {model.dtype}; pass a wider --dtype")
+    if file.labels and tokenizer is not None:
+        for label, token in zip(file.labels, file.token_ids, strict=True):
+            if (text := tokenizer.decode([token])).strip() != label.strip():
+                raise InputError(
+                    f"{path} gives label {label!r} the id {token}, which is {text!r} in this "
+                    "tokenizer; write it for this model with `vllm-ext-ascend head`"
+                )
+    return HeadSpec(token_ids=file.token_ids, labels=file.labels, file=str(path))
+
+
+def _check_engine(config: VllmConfig) -> None:
+    if config.model_config.runner_type != "generate":
+        raise InputError(
+            "a compact head needs a generative model; drop it or pass --runner generate"
+        )
+    if config.speculative_config is not None:
+        raise InputError(
+            "a compact head cannot verify the drafts of speculative decoding; "
+            "drop it or --speculative-config"
+        )
+    lora = config.lora_config
+    if lora is not None and "lm_head" in (lora.target_modules or ["lm_head"]):
+        raise InputError(
+            "LoRA cannot adapt a compact head; list the layers to adapt, without lm_head, "
+            "in --lora-target-modules"
+        )
+    if config.parallel_config.enable_batch_sharded_sampling:
+        raise InputError("a compact head is not sharded; drop --enable-batch-sharded-sampling")

@@ -1,0 +1,1 @@
+"""The `fp8_int4` quantization method for vLLM."""

@@ -1,0 +1,1 @@
+"""`POST /v1/choice`: one forward pass, one probability for each option."""

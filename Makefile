@@ -1,13 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+VENDOR := .venv/vendor/.ready
 
 .PHONY: setup demo test lint bench lock
 
-setup: $(READY)
+setup: $(READY) $(VENDOR)
 
 $(READY): setup.py scripts/setup_env.py requirements/cpu.lock requirements/tools.in
 	$(PYTHON) scripts/setup_env.py .venv
+	touch $@
+
+$(VENDOR): $(READY) scripts/fetch_vendor.py requirements/vendor.txt
+	$(BIN)/python scripts/fetch_vendor.py $(@D)
 	touch $@
 
 demo: setup

@@ -37,6 +37,19 @@ EXPERTS = {
     "moe_intermediate_size": 64,
     "shared_expert_intermediate_size": 64,
 }
+VISION = {
+    "depth": 2,
+    "hidden_size": 64,
+    "num_heads": 2,
+    "out_hidden_size": 128,
+    "num_position_embeddings": 64,
+}
+VISION_TOKENS = {
+    "vision_start_token_id": 3,
+    "vision_end_token_id": 4,
+    "image_token_id": 5,
+    "video_token_id": 6,
+}
 
 
 def save(model_class, config, folder, seed=0, **options):
@@ -87,6 +100,32 @@ def gemma2(folder):
 def qwen3_next(folder):
     config = transformers.Qwen3NextConfig(**SMALL, **DELTA_NET, **EXPERTS)
     save(transformers.Qwen3NextForCausalLM, config, folder)
+
+
+def qwen3_5(folder, vision_mlp=96, **options):
+    """Multimodal and tied."""
+    rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}
+    rope |= {"mrope_section": [3, 3, 2], "mrope_interleaved": True}
+    config = transformers.Qwen3_5Config(
+        text_config=SMALL | DELTA_NET | {"rope_parameters": rope, "tie_word_embeddings": True},
+        vision_config=VISION | {"intermediate_size": vision_mlp},
+        tie_word_embeddings=True,
+        **VISION_TOKENS,
+        **options,
+    )
+    save(transformers.Qwen3_5ForConditionalGeneration, config, folder, save_original_format=False)
+    save_processor(folder, tiny_tokenizer())
+
+
+def save_processor(folder, tokenizer):
+    patches = {"patch_size": 16, "merge_size": 2, "temporal_patch_size": 2}
+    size = {"shortest_edge": 32 * 32, "longest_edge": 128 * 128 * 4}
+    transformers.Qwen3VLProcessor(
+        image_processor=transformers.Qwen2VLImageProcessor(size=size, **patches),
+        video_processor=transformers.Qwen3VLVideoProcessor(size=size, **patches),
+        tokenizer=tokenizer,
+        chat_template=tokenizer.chat_template,
+    ).save_pretrained(folder)
 
 
 def edit_tensors(folder, change):

@@ -10,7 +10,6 @@ os.environ.update(
     VLLM_HOST_IP="127.0.0.1",
     VLLM_NO_USAGE_STATS="1",
     GLOO_SOCKET_IFNAME="lo",
-    OMP_WAIT_POLICY="PASSIVE",
 )
 for name in ("vllm.entrypoints.llm", "vllm.v1.worker.gpu_worker", "tests.support.models"):
     importlib.import_module(name)

@@ -11,6 +11,7 @@
 layers registered. A job imports `vllm_ascend` inside its body. Only the device is replaced:
 `torch_npu` by the double, the other device modules by mocks, HCCL by Gloo on one rank, and, in
 `next_logits`, the attention and rotary kernels by plain torch. Triton kernels cannot run.
+`ops.linear` takes the chip's routes, so the double records its calls too.
 """
 
 import contextlib
@@ -27,6 +28,7 @@ import torch
 
 from tests.support import npu_double
 from tests.support.engine import in_process
+from vllm_ext_ascend.ops import backends
 
 _BUILDS = {"A2": "A2", "A3": "A3", "950": "A5", "310P": "_310P"}
 # SciPy is imported for a kind of attention that no test reaches.
@@ -82,7 +84,7 @@ def next_logits(model, config, prompt):
         elif isinstance(module, RotaryEmbedding):
             module.forward = module.forward_native
     with set_forward_context(None, config, num_tokens=len(prompt)):
-        hidden = model(torch.tensor(prompt), torch.arange(len(prompt)), None)
+        hidden = model(torch.as_tensor(prompt), torch.arange(len(prompt)), None)
         return model.compute_logits(hidden[-1:])[0].float()
 
 
@@ -122,6 +124,7 @@ def _replace_device(npu):
     from vllm.utils import torch_utils
 
     importlib.import_module("numba")  # Before it can find a mock of SciPy.
+    backends.TUNED["cpu"] = backends.TUNED["npu"]
     sys.meta_path.append(_DeviceModules())
     sys.path.append(str(npu_double.VENDOR))
     sys.modules["vllm_ascend._build_info"] = types.SimpleNamespace(
@@ -154,7 +157,7 @@ def _become_ascend(logs):
 
     # The fork server has imported vLLM, whose modules all hold this one object.
     current_platform.__class__ = NPUPlatform
-    NPUPlatform.device_type = NPUPlatform.device_name = "cpu"
+    NPUPlatform.device_type = "cpu"
     NPUPlatform.is_pin_memory_available = staticmethod(lambda: False)
     logger._LOG_DIR = logs
     NPUPlatform.pre_register_and_update()

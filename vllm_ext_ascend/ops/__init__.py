@@ -7,7 +7,7 @@ depend on the backend behind them. `formats` describes the operands.
 import torch
 
 from vllm_ext_ascend.ops.backends import backend_for
-from vllm_ext_ascend.ops.formats import check_operands
+from vllm_ext_ascend.ops.formats import check_operands, check_table
 
 __all__ = ["backend_for", "embedding", "linear"]
 
@@ -20,7 +20,7 @@ def linear(
     *,
     int4: bool,
 ) -> torch.Tensor:
-    """Return `x @ W.T + bias` in the dtype of `x`, for an int4 or FP8 matrix W."""
+    """Return `x @ W.T + bias` in the dtype of `x`, for an int4, FP8 or int8 matrix W."""
     return torch.ops.ext_ascend.linear.default(x, weight, scale, bias, int4)
 
 
@@ -45,6 +45,7 @@ def _linear(
 def _embedding(
     ids: torch.Tensor, weight: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype
 ) -> torch.Tensor:
+    check_table(ids, weight, scale)
     return backend_for(weight.device).embedding(ids, weight, scale, dtype)
 
 

@@ -1,6 +1,7 @@
 """The tuned CPU backend: the C++ kernels of `csrc`, on torch's own OpenMP threads."""
 
 import ctypes
+import functools
 from ctypes import c_int, c_int64, c_void_p
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,8 @@ import torch
 from torch.nn import functional
 
 from vllm_ext_ascend.ops import cpu_build
-from vllm_ext_ascend.ops.reference import ReferenceBackend
+from vllm_ext_ascend.ops.formats import Form
+from vllm_ext_ascend.ops.routes import FLOATS, MANY, Route
 
 # The fused kernels are 256 bits wide and match any GEMM that is. On other CPUs, torch's GEMM
 # (AVX-512, AMX, NEON) is expected to repay an expansion from about this many tokens on.
@@ -17,63 +19,64 @@ _EXPAND_FROM = 64
 _EXPANDED_WEIGHTS = 2**21
 
 
-class CpuBackend(ReferenceBackend):
-    """One build of the kernels. From `expand_from` tokens on, it expands into torch's GEMM."""
+def routes(device: torch.device) -> list[Route]:
+    avx2_at_most = torch.backends.cpu.get_cpu_capability() == "AVX2"
+    return routes_of(cpu_build.build(), MANY if avx2_at_most else _EXPAND_FROM)
 
-    name = "cpu"
 
-    def __init__(self, library: Path, expand_from: int | None) -> None:
-        self._library = ctypes.CDLL(str(library))
-        matrix: list[Any] = [c_int, c_void_p, c_void_p, c_int64, c_int64, c_int, c_void_p, c_int]
-        self._library.expand.argtypes = matrix
-        self._library.linear.argtypes = [*matrix, c_void_p, c_void_p, c_int64]
-        self._expand_from = expand_from
-        self._bfloat16_gemm = torch.cpu._is_avx512_bf16_supported()
+def routes_of(path: Path, expand_from: int) -> list[Route]:
+    """Use one build of the kernels. From `expand_from` tokens on, expand into torch's GEMM."""
+    library = ctypes.CDLL(str(path))
+    matrix: list[Any] = [c_int, c_void_p, c_void_p, c_int64, c_int64, c_int, c_void_p, c_int]
+    library.expand.argtypes = matrix
+    library.linear.argtypes = [*matrix, c_void_p, c_void_p, c_int64]
+    return [
+        Route(form, name, functools.partial(kernel, library, form is Form.INT4), tokens, FLOATS)
+        for form in (Form.INT4, Form.FP8)
+        for name, kernel, tokens in (
+            ("fused", _fused, range(1, expand_from)),
+            ("expanded", _expanded, range(expand_from, MANY)),
+        )
+        if tokens
+    ]
 
-    def linear(
-        self,
-        x: torch.Tensor,
-        weight: torch.Tensor,
-        scale: torch.Tensor,
-        bias: torch.Tensor | None,
-        int4: bool,
-    ) -> torch.Tensor:
-        tokens = x.numel() // x.shape[-1]
-        expand = self._expand_from is not None and tokens >= self._expand_from
-        narrow = x.dtype == torch.bfloat16 and (self._bfloat16_gemm or not expand)
-        inputs = (x if narrow else x.float()).contiguous()
-        if bias is not None:
-            bias = bias.to(inputs.dtype).contiguous()
-        weight, scale = weight.contiguous(), scale.contiguous()
-        out = inputs.new_empty((*x.shape[:-1], weight.shape[0]))
-        if expand:
-            self._expand_and_multiply(inputs, weight, scale, bias, int4, out)
-        elif out.numel() and self._library.linear(
-            *_matrix_arguments(weight, scale, int4, out),
-            inputs.data_ptr(),
-            None if bias is None else bias.data_ptr(),
-            tokens,
-        ):
-            raise MemoryError("no memory left for the inputs of a compressed product")
-        return out if out.dtype == x.dtype else out.to(x.dtype)
 
-    def _expand_and_multiply(
-        self,
-        x: torch.Tensor,
-        weight: torch.Tensor,
-        scale: torch.Tensor,
-        bias: torch.Tensor | None,
-        int4: bool,
-        out: torch.Tensor,
-    ) -> None:
-        rows, columns = weight.shape[0], x.shape[-1]
-        step = max(_EXPANDED_WEIGHTS // columns // 64, 1) * 64
-        scratch = x.new_empty((min(step, rows), columns))
-        for start in range(0, rows, step):
-            block = slice(start, start + step)
-            dense = scratch[: rows - start]
-            self._library.expand(*_matrix_arguments(weight[block], scale[block], int4, dense))
-            out[..., block] = functional.linear(x, dense, None if bias is None else bias[block])
+def _fused(
+    library: ctypes.CDLL,
+    int4: bool,
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    scale: torch.Tensor,
+    bias: torch.Tensor | None,
+) -> torch.Tensor:
+    if x.dtype == torch.float16:
+        x, bias = x.float(), None if bias is None else bias.float()
+    out = x.new_empty((len(x), len(weight)))
+    offset = None if bias is None else bias.data_ptr()
+    if library.linear(*_matrix_arguments(weight, scale, int4, out), x.data_ptr(), offset, len(x)):
+        raise MemoryError("no memory left for the inputs of a compressed product")
+    return out
+
+
+def _expanded(
+    library: ctypes.CDLL,
+    int4: bool,
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    scale: torch.Tensor,
+    bias: torch.Tensor | None,
+) -> torch.Tensor:
+    if x.dtype != torch.bfloat16 or not torch.cpu._is_avx512_bf16_supported():
+        x, bias = x.float(), None if bias is None else bias.float()
+    rows, columns = len(weight), x.shape[1]
+    step = max(_EXPANDED_WEIGHTS // columns // 64, 1) * 64
+    scratch, out = x.new_empty((min(step, rows), columns)), x.new_empty((len(x), rows))
+    for start in range(0, rows, step):
+        block = slice(start, start + step)
+        dense = scratch[: rows - start]
+        library.expand(*_matrix_arguments(weight[block], scale[block], int4, dense))
+        out[:, block] = functional.linear(x, dense, None if bias is None else bias[block])
+    return out
 
 
 def _matrix_arguments(
@@ -90,8 +93,3 @@ def _matrix_arguments(
         out.data_ptr(),
         torch.get_num_threads(),
     )
-
-
-def load() -> CpuBackend:
-    avx2_at_most = torch.backends.cpu.get_cpu_capability() == "AVX2"
-    return CpuBackend(cpu_build.build(), None if avx2_at_most else _EXPAND_FROM)

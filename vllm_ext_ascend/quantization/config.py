@@ -10,6 +10,7 @@ from vllm.model_executor.layers.quantization.base_config import (
     QuantizationConfig,
     QuantizeMethodBase,
 )
+from vllm.platforms import current_platform
 from vllm.transformers_utils.config import get_safetensors_params_metadata
 
 from vllm_ext_ascend import __version__
@@ -17,6 +18,7 @@ from vllm_ext_ascend.checkpoint.layout import Module, check_quantization_config,
 from vllm_ext_ascend.checkpoint.shards import Checkpoint, Header
 from vllm_ext_ascend.constants import METHOD
 from vllm_ext_ascend.errors import InputError
+from vllm_ext_ascend.ops import int8
 from vllm_ext_ascend.quantization.linear import Fp8Int4LinearMethod
 
 # For model classes that fuse these without declaring it.
@@ -34,6 +36,10 @@ class Fp8Int4Config(QuantizationConfig):
     def __init__(self) -> None:
         super().__init__()
         self._by_weight_name: dict[str, Module] = {}
+        # Read in the front end, since Ray passes only some variables on to its workers.
+        self._as_int8 = int8.requested()
+        if self._as_int8 and not _on_ascend():
+            raise InputError(f"{int8.VARIABLE} is for Ascend NPUs only; unset it")
 
     def get_name(self) -> str:
         return METHOD
@@ -61,7 +67,7 @@ class Fp8Int4Config(QuantizationConfig):
         self._by_weight_name = {f"{name}.weight": module for name, module in modules.items()}
         if hf_config is not None:
             # vLLM's compile cache hashes hf_config, but neither the layout nor this plugin.
-            layout = repr((__version__, sorted(modules.items())))
+            layout = repr((__version__, self._as_int8, sorted(modules.items())))
             hf_config.ext_ascend_layout = hashlib.sha256(layout.encode()).hexdigest()
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
@@ -94,7 +100,27 @@ class Fp8Int4Config(QuantizationConfig):
         if not isinstance(layer, LinearBase):
             return None
         parts = self.find_parts(prefix)
-        return Fp8Int4LinearMethod(parts) if parts else UnquantizedLinearMethod()
+        if not parts:
+            return _unquantized_method()
+        if _on_ascend() and prefix.endswith(".kv_b_proj"):
+            raise InputError(
+                f"{parts[0].name}.weight is quantized, but Ascend's MLA attention needs it dense; "
+                "quantize the model again with --keep kv_b_proj"
+            )
+        return Fp8Int4LinearMethod(parts, self._as_int8)
+
+
+def _on_ascend() -> bool:
+    return current_platform.device_name == "npu"
+
+
+def _unquantized_method() -> UnquantizedLinearMethod:
+    if not _on_ascend():
+        return UnquantizedLinearMethod()
+    # It stores each weight in the layout that the chip multiplies fastest.
+    from vllm_ascend.ops.linear import AscendUnquantizedLinearMethod
+
+    return AscendUnquantizedLinearMethod()
 
 
 def _read_headers(model: str, revision: str | None) -> dict[str, Header]:

@@ -24,7 +24,7 @@ class Fp8EmbeddingMethod(QuantizeMethodBase):
         add_parameter(layer, "weight_scale", (rows, 1), torch.bfloat16, split_columns=False)
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        ops.backend_for(layer.weight.device)
+        ops.backend_for(layer.weight.device).check(self.dtype)
 
     def embedding(self, layer: Any, ids: torch.Tensor) -> torch.Tensor:
         return ops.embedding(ids, layer.weight, layer.weight_scale, self.dtype)

@@ -5,20 +5,26 @@ from typing import Any
 
 import torch
 from vllm.model_executor.layers.linear import LinearMethodBase
+from vllm.model_executor.utils import replace_parameter
 
 from vllm_ext_ascend import ops
 from vllm_ext_ascend.checkpoint.layout import Kind, Module
 from vllm_ext_ascend.constants import GROUP_SIZE
 from vllm_ext_ascend.errors import InputError
+from vllm_ext_ascend.logs import logger
+from vllm_ext_ascend.ops import int8
+from vllm_ext_ascend.ops.formats import Form
+from vllm_ext_ascend.ops.routes import PORTABLE
 from vllm_ext_ascend.quantization.parameters import add_parameter
 
 
 class Fp8Int4LinearMethod(LinearMethodBase):
     """A layer filled by `parts`: one module of the checkpoint, or several that vLLM fuses."""
 
-    def __init__(self, parts: Sequence[Module]) -> None:
+    def __init__(self, parts: Sequence[Module], as_int8: Sequence[Form] = ()) -> None:
         self.parts = parts
         self.int4 = parts[0].kind is Kind.INT4
+        self._as_int8 = (Form.INT4 if self.int4 else Form.FP8) in as_int8
 
     def create_weights(
         self,
@@ -43,6 +49,13 @@ class Fp8Int4LinearMethod(LinearMethodBase):
         width, scales = (columns // 2, columns // GROUP_SIZE) if self.int4 else (columns, 1)
         add_parameter(layer, "weight", (rows, width), torch.uint8, split_columns=True)
         add_parameter(layer, "weight_scale", (rows, scales), torch.bfloat16, self.int4)
+        self._sizes, self._dtype = (rows, columns), params_dtype
+        if self._as_int8:
+            routes = ops.backend_for(layer.weight.device).routes
+            if not any(r.form is Form.INT8 and params_dtype in r.dtypes for r in routes):
+                raise InputError(
+                    f"{int8.VARIABLE} needs an Ascend A2, A3 or 950 and a 16-bit --dtype; unset it"
+                )
 
     def _check_shapes(self, sizes: list[int], columns: int) -> None:
         """vLLM's loaders cut their share out of a tensor, and would not notice a larger one."""
@@ -58,7 +71,16 @@ class Fp8Int4LinearMethod(LinearMethodBase):
                 )
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        ops.backend_for(layer.weight.device)
+        backend = ops.backend_for(layer.weight.device)
+        backend.check(self._dtype)
+        if not self._as_int8 or layer.weight.dtype == torch.int8:
+            return
+        if backend.route(Form.INT8, 1, *self._sizes, self._dtype) is PORTABLE[Form.INT8]:
+            logger.warning("%s stays exact: no int8 route takes it", self.parts[0].name)
+            return
+        weight, scale = int8.to_int8(layer.weight, layer.weight_scale, self.int4, self._dtype)
+        replace_parameter(layer, "weight", weight)
+        replace_parameter(layer, "weight_scale", scale)
 
     def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         return ops.linear(x, layer.weight, layer.weight_scale, bias, int4=self.int4)

@@ -28,4 +28,9 @@ def _load(
         loaded_weight = loaded_weight.expand(layer.output_size, 1)
     if param.dtype != loaded_weight.dtype:
         raise TypeError(f"the layer holds {param.dtype}, but the tensor is {loaded_weight.dtype}")
+    if param.dtype == torch.bfloat16:
+        # A table's loader zeroes its padding, and the Ascend 310P cannot fill a BF16 tensor.
+        attributes, loaded_weight = vars(param), loaded_weight.view(torch.float16)
+        param = nn.Parameter(param.data.view(torch.float16), requires_grad=False)
+        vars(param).update(attributes)
     layer.weight_loader(param, loaded_weight, *args, **kwargs)

@@ -1,5 +1,6 @@
 """Run jobs on a real vLLM, each in a fresh process forked from one that has imported it."""
 
+import functools
 import multiprocessing
 import os
 import pickle
@@ -49,7 +50,7 @@ def in_process(function, *arguments, env=None):
 
 def run_engine(job, model, *arguments, env=None, **options):
     """Return `job(llm, *arguments)` for a new `vllm.LLM`."""
-    return in_process(_with_engine, job, str(model), DEFAULTS | options, arguments, env=env)
+    return in_process(functools.partial(with_engine, job, model, *arguments, **options), env=env)
 
 
 def next_logits(llm, prompts=PROMPTS):
@@ -74,13 +75,15 @@ def resident_tensors(model):
     return dict(found.values())
 
 
-def _with_engine(job, model, options, arguments):
+def with_engine(job, model, *arguments, **options):
+    """Like `run_engine`, for a function that is already in a process of its own."""
     from vllm import LLM
 
+    options = DEFAULTS | options
     if options["enforce_eager"]:  # Even then, vLLM would compile helpers of its sampler.
         os.environ["TORCH_COMPILE_DISABLE"] = "1"
         torch._dynamo.config.disable = True
-    llm = LLM(model, **options)
+    llm = LLM(str(model), **options)
     try:
         return job(llm, *arguments)
     finally:

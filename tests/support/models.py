@@ -17,7 +17,7 @@ SMALL = {
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
     "head_dim": 32,
-    "max_position_embeddings": 512,
+    "max_position_embeddings": 1024,
     "bos_token_id": 1,
     "eos_token_id": 2,
     "pad_token_id": 0,
@@ -104,8 +104,8 @@ def qwen3_next(folder):
 
 def qwen3_5(folder, vision_mlp=96, **options):
     """Multimodal and tied."""
-    rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}
-    rope |= {"mrope_section": [3, 3, 2], "mrope_interleaved": True}
+    rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25}
+    rope |= {"mrope_section": [2, 1, 1], "mrope_interleaved": True}
     config = transformers.Qwen3_5Config(
         text_config=SMALL | DELTA_NET | {"rope_parameters": rope, "tie_word_embeddings": True},
         vision_config=VISION | {"intermediate_size": vision_mlp},

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from vllm_ext_ascend.errors import InputError
+from vllm_ext_ascend.errors import InputError, first_line
 
 # Weights in any format, and folders that hold a second copy of a model or its training logs.
 BULK = (
@@ -26,7 +26,7 @@ def locate(model: str, revision: str | None = None, weights: Sequence[str] = ())
             return Path(snapshot_download(model, revision=revision, allow_patterns=list(weights)))
         return Path(snapshot_download(model, revision=revision, ignore_patterns=list(BULK)))
     except Exception as error:  # The hub's errors come from several HTTP libraries.
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         raise InputError(f"{model} is not a folder, and the hub lookup failed: {cause}") from error
 
 
@@ -39,5 +39,5 @@ def load_tokenizer(folder: Path) -> Any:
     try:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # The tokenizers library raises bare exceptions.
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         raise InputError(f"cannot load the tokenizer in {folder}: {cause}") from error

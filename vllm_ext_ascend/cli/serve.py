@@ -6,20 +6,15 @@ import os
 import shlex
 import sys
 from importlib import metadata, util
-from pathlib import Path
 from typing import Any, NoReturn
 
 from vllm_ext_ascend import settings
-from vllm_ext_ascend.checkpoint.layout import (
-    check_quantization_config,
-    declared_quantization,
-    is_compressed,
-    read_layout,
-)
-from vllm_ext_ascend.checkpoint.shards import Checkpoint
+from vllm_ext_ascend.checkpoint.layout import declared_quantization
 from vllm_ext_ascend.cli._arguments import Commands
+from vllm_ext_ascend.cli._detect import detect
 from vllm_ext_ascend.constants import METHOD
 from vllm_ext_ascend.errors import InputError
+from vllm_ext_ascend.models.wemm import ARCHITECTURE, is_wemm
 
 _PLUGIN = "ext_ascend"
 
@@ -46,29 +41,28 @@ def run(arguments: argparse.Namespace) -> None:
         raise InputError("vLLM is not installed; install this package's cuda or npu extra")
     options = list(arguments.vllm_options)
     overrides = _read_overrides(arguments.hf_overrides, options)
-    config: dict[str, Any] = {}
-    if _has_safetensors(arguments.model):
-        checkpoint = Checkpoint(arguments.model)
-        config = checkpoint.config
-        options += _detected_options(checkpoint, options)
-    asked = overrides.get(settings.KEY, config.get(settings.KEY))
+    found = detect(arguments.model, _value(options, "--revision"))
+    if found.fp8_int4 and not declared_quantization(found.config):
+        options += _unless_given(options, "--quantization", METHOD, "-q")
+    if is_wemm(found.config):
+        options += _unless_given(options, "--runner", "pooling")
+        if not found.fp8_int4:
+            overrides.setdefault("architectures", [ARCHITECTURE])
+    asked = overrides.get(settings.KEY, found.config.get(settings.KEY))
     if not settings.parse(asked, arguments.model).compact_head and arguments.choice:
         overrides[settings.KEY] = {**(asked or {}), "labels": True}
     if overrides:
         options += ["--hf-overrides", json.dumps(overrides)]
-    plugins = ",".join(_plugins())
+    # A route loads only if VLLM_PLUGINS names it, and that list filters all other plugins too.
+    plugins = ",".join([*other_plugins(), _PLUGIN])
     command = ["serve", arguments.model, *options]
     print(f"VLLM_PLUGINS={shlex.quote(plugins)} vllm {shlex.join(_hide_keys(command))}", flush=True)
     if not arguments.dry_run:
         _become_vllm(command, plugins)
 
 
-def _has_safetensors(model: str) -> bool:
-    return (Path(model) / "config.json").exists() and any(Path(model).glob("*.safetensors"))
-
-
 def _read_overrides(text: str, options: list[str]) -> dict[str, Any]:
-    if any(option.replace("_", "-").startswith("--hf-overrides.") for option in options):
+    if any(_flag(option).startswith("--hf-overrides.") for option in options):
         raise InputError("give --hf-overrides as one JSON object, not with dots")
     try:
         overrides = json.loads(text)
@@ -79,52 +73,41 @@ def _read_overrides(text: str, options: list[str]) -> dict[str, Any]:
     return overrides
 
 
-def _given(options: list[str], *flags: str) -> bool:
-    return any(option.partition("=")[0].replace("_", "-") in flags for option in options)
+def _flag(option: str) -> str:
+    return option.partition("=")[0].replace("_", "-")
 
 
-def _detected_options(checkpoint: Checkpoint, options: list[str]) -> list[str]:
-    """Check an fp8_int4 checkpoint, and name the method if its config does not."""
-    declared = declared_quantization(checkpoint.config)
-    if declared and declared.get("quant_method") != METHOD:
-        return []
-    headers = checkpoint.headers()
-    if declared:
-        check_quantization_config(declared)
-        read_layout(headers)
-    elif (
-        any(is_compressed(name, header) for name, header in headers.items())
-        and not _given(options, "--quantization", "-q")
-        and not (checkpoint.folder / "hf_quant_config.json").exists()
-        and not (checkpoint.folder / "quant_model_description.json").exists()
-    ):
-        read_layout(headers)
-        return ["--quantization", METHOD]
-    return []
+def _value(options: list[str], flag: str) -> str | None:
+    for option, following in zip(options, [*options[1:], ""], strict=False):
+        if _flag(option) == flag:
+            return option.partition("=")[2] or following
+    return None
 
 
-def _plugins() -> list[str]:
-    """A route loads only if VLLM_PLUGINS names it, and that list filters all other plugins too."""
+def _unless_given(options: list[str], flag: str, value: str, *aliases: str) -> list[str]:
+    return [] if any(_flag(option) in (flag, *aliases) for option in options) else [flag, value]
+
+
+def other_plugins() -> list[str]:
+    """Return the plugins that vLLM would load without this one, such as Ascend's."""
     if (chosen := os.environ.get("VLLM_PLUGINS")) is not None:
-        names = [name for name in chosen.split(",") if name]
-    else:
-        points = [point for found in metadata.distributions() for point in found.entry_points]
-        names = sorted(
-            point.name
-            for point in points
-            if point.group.startswith("vllm.")
-            and point.group.endswith("_plugins")
-            and point.group != "vllm.endpoint_plugins"
-            and not point.value.startswith("vllm_ext_ascend")
-        )
-    return list(dict.fromkeys([*names, _PLUGIN]))
+        return [name for name in chosen.split(",") if name not in ("", _PLUGIN)]
+    names = {
+        point.name
+        for found in metadata.distributions()
+        for point in found.entry_points
+        if point.group.startswith("vllm.")
+        and point.group != "vllm.endpoint_plugins"
+        and not point.value.startswith("vllm_ext_ascend")
+    }
+    return sorted(names)
 
 
 def _hide_keys(command: list[str]) -> list[str]:
     shown, secret = [], False
     for word in command:
         if word.startswith("-"):
-            secret = _given([word], "--api-key", "--hf-token")
+            secret = _flag(word) in ("--api-key", "--hf-token")
             flag, equals, _ = word.partition("=")
             shown.append(f"{flag}=***" if secret and equals else word)
         else:

@@ -10,7 +10,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 
 from vllm_ext_ascend.checkpoint.values import check_values
 from vllm_ext_ascend.compat import wrap
-from vllm_ext_ascend.errors import InputError
+from vllm_ext_ascend.errors import InputError, first_line
 from vllm_ext_ascend.quantization.config import Fp8Int4Config
 from vllm_ext_ascend.quantization.linear import Fp8Int4LinearMethod
 
@@ -58,7 +58,7 @@ def check_loading(model: nn.Module, complete: bool) -> None:
         except (AssertionError, AttributeError, KeyError, TypeError, ValueError) as error:
             if current is None or isinstance(error, InputError):
                 raise
-            cause = str(error).partition("\n")[0].partition(". ")[0] or type(error).__name__
+            cause = first_line(error).partition(". ")[0]
             raise InputError(f"{current} is surplus or misshapen ({cause}); {_RESTORE}") from error
         if complete and loaded is not None:
             complete = False  # Later loads are updates, which may be partial.

@@ -1,0 +1,13 @@
+"""WeMM-Embedding: a Qwen3.5 whose last token's hidden state is the vector."""
+
+from collections.abc import Mapping
+from typing import Any
+
+ARCHITECTURE = "WeMMEmbedding"
+TEMPLATE_FILE = "embedding_chat_template.jinja"
+
+
+def is_wemm(config: Mapping[str, Any]) -> bool:
+    """Tell WeMM from the stock Qwen3.5 that it shares its model type with."""
+    classes = [*(config.get("architectures") or ()), *(config.get("auto_map") or {}).values()]
+    return any(str(name).rpartition(".")[2] == ARCHITECTURE for name in classes)

@@ -4,9 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from vllm_ext_ascend.checkpoint.labels import DEFAULT_LABELS, OPTION_LABELS, single_tokens
+from vllm_ext_ascend.checkpoint.tokens import spell_out
 from vllm_ext_ascend.errors import InputError
 
 _PLACEHOLDER = "EXT-ASCEND-USER-TEXT"
+# The reply is begun for the model, so that a label is its natural next token.
+_REPLY_START = "The best option is ("
 
 
 def option_labels(
@@ -26,8 +29,8 @@ def option_labels(
 
 
 def user_text(question: str, options: Sequence[str], labels: Sequence[str]) -> str:
-    lines = [f"{label.strip()}. {option}" for label, option in zip(labels, options, strict=True)]
-    return "\n".join([question, "", *lines, "", "Answer with the label of the best option only."])
+    lines = [f"({label.strip()}) {option}" for label, option in zip(labels, options, strict=True)]
+    return "\n".join([question, "", *lines, "", "Answer with the label of the best option."])
 
 
 class ChatPrompt:
@@ -50,6 +53,7 @@ class ChatPrompt:
         self._before, self._after = rendered.split(_PLACEHOLDER)
         if self._after.rstrip().endswith("<think>"):  # A template with no switch for thinking.
             self._after += "</think>\n\n"
+        self._after += _REPLY_START
         self._tokenizer = tokenizer
         added = tokenizer.get_added_vocab()
         self._controls = {token for text, token in added.items() if len(text.strip()) > 1}
@@ -60,8 +64,10 @@ class ChatPrompt:
         """Tokenize the turn whole, then spell out each control token that came from `text`."""
         ids = self._encode(self._before + text + self._after)
         places = self._control_places(ids)
-        for place in reversed(places[self._own_before : len(places) - self._own_after]):
-            ids[place : place + 1] = self._spell(self._tokenizer.convert_ids_to_tokens(ids[place]))
+        theirs = places[self._own_before : len(places) - self._own_after]
+        if theirs:
+            span = slice(theirs[0], theirs[-1] + 1)
+            ids[span] = spell_out(self._tokenizer, ids[span], self._controls)
         return ids
 
     def _encode(self, text: str) -> list[int]:
@@ -69,9 +75,3 @@ class ChatPrompt:
 
     def _control_places(self, ids: Sequence[int]) -> list[int]:
         return [place for place, token in enumerate(ids) if token in self._controls]
-
-    def _spell(self, text: str) -> list[int]:
-        ids = self._encode(text)
-        if len(text) == 1 or self._controls.isdisjoint(ids):
-            return ids
-        return self._spell(text[: len(text) // 2]) + self._spell(text[len(text) // 2 :])

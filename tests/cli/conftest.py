@@ -1,0 +1,25 @@
+import signal
+
+import pytest
+
+from vllm_ext_ascend.cli import main
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run the command, and return its output, or its one-line error if `fails`."""
+
+    def run(*arguments, fails=False):
+        capsys.readouterr()
+        status = main([str(argument) for argument in arguments])
+        out, err = capsys.readouterr()
+        assert bool(status) == fails, err
+        if not fails:
+            return out
+        (line,) = [line for line in err.splitlines() if line and "Quantizing" not in line]
+        assert line.startswith("error: ")
+        return line
+
+    handler = signal.getsignal(signal.SIGTERM)
+    yield run
+    signal.signal(signal.SIGTERM, handler)

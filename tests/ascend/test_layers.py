@@ -70,12 +70,31 @@ def test_a_quantized_model(tiny, chip, dtype, fused_calls):
     assert chip != "310P" or torch.bfloat16 not in result.filled
 
 
-def test_skipped_layers_keep_ascends_own_method(tiny, tmp_path):
-    folder = tmp_path / "model"
-    quantize(str(tiny("untied_llama")), folder, keep=["o_proj"])
-    result = ascend.run(serve, folder, {"dtype": "float16"}, chip="310P")
-    assert_right(result.logits, folder, TOLERANCE["float16"])
-    assert result.layers["model.layers.1.self_attn.o_proj"][1] == "AscendUnquantizedLinearMethod"
+def methods(npu, load_format, *folders):
+    found = []
+    for folder in folders:
+        with ascend.configured(folder, dtype="float16", load_format=load_format) as config:
+            layers = ascend.load_model(config).named_modules()
+            found.append({n: type(getattr(m, "quant_method", None)).__name__ for n, m in layers})
+    return found
+
+
+@pytest.mark.parametrize(("chip", "suffix"), [("A2", ""), ("310P", "310")])
+def test_skipped_layers_keep_ascends_own_methods(tiny, tmp_path, chip, suffix):
+    quantize(str(tiny("qwen3_next")), tmp_path / "model", keep=["o_proj"])
+    dense, ours = ascend.run(methods, "dummy", tiny("qwen3_next"), tmp_path / "model", chip=chip)
+    skipped = {name: method for name, method in ours.items() if not method.startswith("Fp8")}
+    assert skipped.items() < dense.items()
+    assert skipped["model.layers.1.self_attn.o_proj"] == "AscendUnquantizedLinearMethod"
+    assert f"AscendUnquantizedFusedMoEMethod{suffix}" in skipped.values()
+
+
+@pytest.mark.xfail(
+    raises=EngineError, strict=True, reason="the load check wants the derived ascend_conv1d_weight"
+)
+def test_a_gated_delta_net_loads(tiny):
+    (ours,) = ascend.run(methods, "auto", tiny("qwen3_next", quantized=True))
+    assert ours["model.layers.0.linear_attn.in_proj_qkvz"] == "Fp8Int4LinearMethod"
 
 
 @pytest.mark.parametrize(("name", "chip"), [("llama", "310P"), ("untied_llama", "A2")])

@@ -134,6 +134,7 @@ def _replace_device(npu):
     runtime.is_available.return_value = False
     runtime.current_device.return_value = "cpu"
     torch.npu = npu.npu = sys.modules["torch.npu"] = runtime
+    torch.Tensor.npu = torch.Tensor.cpu
     npu.float4_e2m1fn_x2, npu.float8_e8m0fnu, npu.hifloat8 = 296, 293, 290
     npu._C = importlib.import_module("torch_npu._C")
     register = torch_utils.direct_register_custom_op

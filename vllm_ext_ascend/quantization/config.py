@@ -10,7 +10,6 @@ from vllm.model_executor.layers.quantization.base_config import (
     QuantizationConfig,
     QuantizeMethodBase,
 )
-from vllm.platforms import current_platform
 from vllm.transformers_utils.config import get_safetensors_params_metadata
 
 from vllm_ext_ascend import __version__
@@ -19,6 +18,7 @@ from vllm_ext_ascend.checkpoint.shards import Checkpoint, Header
 from vllm_ext_ascend.constants import METHOD
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.ops import int8
+from vllm_ext_ascend.quantization.ascend import dense_method, on_ascend
 from vllm_ext_ascend.quantization.linear import Fp8Int4LinearMethod
 
 # For model classes that fuse these without declaring it.
@@ -38,7 +38,7 @@ class Fp8Int4Config(QuantizationConfig):
         self._by_weight_name: dict[str, Module] = {}
         # Read in the front end, since Ray passes only some variables on to its workers.
         self._as_int8 = int8.requested()
-        if self._as_int8 and not _on_ascend():
+        if self._as_int8 and not on_ascend():
             raise InputError(f"{int8.VARIABLE} is for Ascend NPUs only; unset it")
 
     def get_name(self) -> str:
@@ -96,31 +96,20 @@ class Fp8Int4Config(QuantizationConfig):
                 )
         return parts
 
-    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> QuantizeMethodBase | None:
-        if not isinstance(layer, LinearBase):
-            return None
-        parts = self.find_parts(prefix)
-        if not parts:
-            return _unquantized_method()
-        if _on_ascend() and prefix.endswith(".kv_b_proj"):
-            raise InputError(
-                f"{parts[0].name}.weight is quantized, but Ascend's MLA attention needs it dense; "
-                "quantize the model again with --keep kv_b_proj"
-            )
-        return Fp8Int4LinearMethod(parts, self._as_int8)
-
-
-def _on_ascend() -> bool:
-    return current_platform.device_name == "npu"
-
-
-def _unquantized_method() -> UnquantizedLinearMethod:
-    if not _on_ascend():
-        return UnquantizedLinearMethod()
-    # It stores each weight in the layout that the chip multiplies fastest.
-    from vllm_ascend.ops.linear import AscendUnquantizedLinearMethod
-
-    return AscendUnquantizedLinearMethod()
+    def get_quant_method(
+        self, layer: torch.nn.Module, prefix: str, **ascend_options: Any
+    ) -> QuantizeMethodBase | None:
+        linear = isinstance(layer, LinearBase)
+        if linear and (parts := self.find_parts(prefix)):
+            if on_ascend() and prefix.endswith(".kv_b_proj"):
+                raise InputError(
+                    f"{parts[0].name}.weight is quantized, but Ascend's MLA attention needs it "
+                    "dense; quantize the model again with --keep kv_b_proj"
+                )
+            return Fp8Int4LinearMethod(parts, self._as_int8)
+        if on_ascend():
+            return dense_method(layer, **ascend_options)
+        return UnquantizedLinearMethod() if linear else None
 
 
 def _read_headers(model: str, revision: str | None) -> dict[str, Header]:

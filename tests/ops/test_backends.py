@@ -62,7 +62,7 @@ def give_nan(run, *operands):
         (Form.INT4, swap_nibbles, "its error is"),
         (Form.INT4, drop_bias, "its error is"),
         (Form.FP8, flush_subnormals, "its error is"),
-        (Form.FP8, give_nan, "its error is nan"),
+        (Form.FP8, give_nan, "not finite"),
     ],
 )
 def test_a_faulty_route_is_tried_once_reported_and_replaced(warnings, form, fault, cause):

@@ -30,7 +30,7 @@ def routes_of(path: Path, expand_from: int) -> list[Route]:
     matrix: list[Any] = [c_int, c_void_p, c_void_p, c_int64, c_int64, c_int, c_void_p, c_int]
     library.expand.argtypes = matrix
     library.linear.argtypes = [*matrix, c_void_p, c_void_p, c_int64]
-    return [
+    products = [
         Route(form, name, functools.partial(kernel, library, form is Form.INT4), tokens, FLOATS)
         for form in (Form.INT4, Form.FP8)
         for name, kernel, tokens in (
@@ -39,6 +39,8 @@ def routes_of(path: Path, expand_from: int) -> list[Route]:
         )
         if tokens
     ]
+    gather = functools.partial(_gather, library)
+    return [*products, Route(Form.TABLE, "gather", gather, dtypes=FLOATS)]
 
 
 def _fused(
@@ -77,6 +79,19 @@ def _expanded(
         library.expand(*_matrix_arguments(weight[block], scale[block], int4, dense))
         out[:, block] = functional.linear(x, dense, None if bias is None else bias[block])
     return out
+
+
+def _gather(
+    library: ctypes.CDLL,
+    ids: torch.Tensor,
+    weight: torch.Tensor,
+    scale: torch.Tensor,
+    dtype: torch.dtype,
+) -> torch.Tensor:
+    codes, factor = (functional.embedding(ids.view(-1), table) for table in (weight, scale))
+    out = codes.new_empty(codes.shape, dtype=dtype if dtype == torch.bfloat16 else torch.float32)
+    library.expand(*_matrix_arguments(codes, factor, False, out))
+    return out.view(*ids.shape, -1).to(dtype)
 
 
 def _matrix_arguments(

@@ -1,6 +1,7 @@
 """Try a route on its device, on a small input that holds every code, against the host."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -27,12 +28,18 @@ def check(route: Route, device: torch.device, dtype: torch.dtype) -> Outcome:
         with torch.no_grad(), torch.device("cpu"):
             error = _largest_error(route, device, dtype)
     except Exception as cause:  # Compilers and vendor libraries raise all kinds.
-        return Outcome(None, f"{type(cause).__name__}: {' '.join(str(cause).split())}")
+        return Outcome(None, describe(cause))
     # Rounding the weights and the result to the dtype, and summing in float32.
     limit = 2 * torch.finfo(dtype).eps + 1e-5
+    if not math.isfinite(error):
+        return Outcome(None, "its result is not finite")
     if error <= limit:
         return Outcome(error, None)
     return Outcome(error, f"its error is {error:.2g}, and rounding explains at most {limit:.2g}")
+
+
+def describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())}"
 
 
 def _largest_error(route: Route, device: torch.device, dtype: torch.dtype) -> float:

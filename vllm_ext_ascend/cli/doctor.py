@@ -1,0 +1,94 @@
+"""Check this machine's versions and kernels."""
+
+import argparse
+import dataclasses
+import json
+import platform
+from typing import TYPE_CHECKING, Any
+
+from vllm_ext_ascend.cli._arguments import Commands
+
+if TYPE_CHECKING:
+    import torch
+
+
+def add_to(commands: Commands) -> None:
+    parser = commands.add_parser("doctor", help=__doc__, description=__doc__)
+    parser.add_argument("--json", action="store_true", help="print one object, for a bug report")
+    parser.add_argument(
+        "--dtype",
+        choices=("bfloat16", "float16", "float32"),
+        help="the default is bfloat16, or float16 on a chip that lacks it",
+    )
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from vllm_ext_ascend.cli import _versions
+
+    report: dict[str, Any] = {"versions": _versions.installed(), "device": {}, "kernels": []}
+    problems = report["problems"] = []
+    try:
+        _examine(report, arguments.dtype)
+    except Exception as error:  # On a broken install even `import torch` fails. Report that too.
+        problems.append(f"the checks stopped at {type(error).__name__}: {error}")
+    problems += _versions.misfits(report["versions"], report["device"].get("type", ""))
+    print(json.dumps(report, indent=2) if arguments.json else _as_text(report))
+    return 1 if problems else 0
+
+
+def _examine(report: dict[str, Any], dtype_name: str | None) -> None:
+    import torch
+
+    from vllm_ext_ascend import ops
+    from vllm_ext_ascend.ops import survey, timing
+
+    found = torch.accelerator.current_accelerator(check_available=True)
+    device = torch.device(found.type, 0) if found else torch.device("cpu")
+    if toolkit := {"cuda": "cuda", "npu": "cann"}.get(device.type):
+        report["versions"][toolkit] = str(getattr(torch.version, toolkit, None) or "unknown")
+    report["device"] = {"type": device.type, "chip": _chip(device)}
+    dtype = getattr(torch, dtype_name) if dtype_name else timing.usual_dtype(device)
+    report["device"]["dtype"] = str(dtype).removeprefix("torch.")
+    report["matrix"] = [survey.ROWS, survey.COLUMNS]
+    backend, problems = ops.backend_for(device), report["problems"]
+    if backend.problem:
+        problems.append(f"no tuned kernels: {backend.problem}")
+    for route, outcome in backend.check(dtype).items():
+        if outcome.problem:
+            problems.append(f"the {route} route failed its check: {outcome.problem}")
+    with torch.inference_mode():
+        for finding in survey.survey(device, dtype):
+            report["kernels"].append(dataclasses.asdict(finding))
+            if finding.problem:
+                problems.append(f"{finding.kernel} on {finding.tokens} tokens: {finding.problem}")
+
+
+def _chip(device: "torch.device") -> str:
+    import torch
+
+    from vllm_ext_ascend.ops import npu
+
+    if device.type == "cpu":
+        return f"{platform.machine()} ({torch.backends.cpu.get_cpu_capability()})"
+    name = torch.get_device_module(device).get_device_name(device)
+    if device.type == "cuda":
+        return "{} (sm_{}{})".format(name, *torch.cuda.get_device_capability(device))
+    return f"{name} ({npu.chip()})" if device.type == "npu" else name
+
+
+def _as_text(report: dict[str, Any]) -> str:
+    lines = [f"{name:<17}{version}" for name, version in report["versions"].items()]
+    lines.append(f"{'device':<17}{', '.join(report['device'].values()) or 'unknown'}")
+    if "vllm" not in report["versions"]:
+        lines.append("vLLM is not installed, so this machine cannot serve.")
+    if report["kernels"]:
+        row = "{:<15}{:>6}  {:<12}{:>8}{:>8}".format
+        lines += ["", "Speed is against a dense {} × {} matrix.".format(*report["matrix"])]
+        lines.append(row("Kernel", "Tokens", "Route", "Error", "Speed"))
+        for found in report["kernels"]:
+            error = "failed" if found["error"] is None else f"{found['error']:.1e}"
+            speed = "failed" if found["speed"] is None else f"{found['speed']:.2f}×"
+            lines.append(row(found["kernel"], found["tokens"], found["route"], error, speed))
+    verdict = [f"FAILED: {problem}" for problem in report["problems"]]
+    return "\n".join([*lines, "", *(verdict or ["The versions fit, and every kernel passed."])])

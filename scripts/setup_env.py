@@ -46,6 +46,7 @@ def install_cpu_engine(python: Path, folder: Path) -> None:
     run(python, *install, "--compile-bytecode", "--require-hashes", "-r", "requirements/cpu.lock")
     run(python, *install, "--editable", ".")
     name_cpu_engine(folder)
+    run(python, str(folder / "bin" / "vllm-ext-ascend"), "patch-cpu")
 
 
 def share_installed_packages(folder: Path) -> None:

@@ -1,0 +1,20 @@
+"""Mend the faults of vLLM's CPU backend that MTP and LongCat meet. NPU and CUDA need none."""
+
+import argparse
+
+from vllm_ext_ascend import cpu_patches
+from vllm_ext_ascend.cli._arguments import Commands
+from vllm_ext_ascend.errors import InputError
+
+
+def add_to(commands: Commands) -> None:
+    commands.add_parser("patch-cpu", help=__doc__, description=__doc__).set_defaults(run=run)
+
+
+def run(_: argparse.Namespace) -> None:
+    root = cpu_patches.engine_root()
+    if not any(root.glob("vllm[-_]*cpu*-info")):
+        raise InputError(f"the vLLM in {root} is not a CPU build, and needs no patch")
+    names = cpu_patches.pending(root)
+    cpu_patches.apply(root)
+    print(f"Patched vLLM in {root}: {', '.join(names)}" if names else "vLLM is already patched")

@@ -1,0 +1,69 @@
+"""Write a draft vocabulary: the tokens that a corpus uses most, for a cheaper MTP drafter."""
+
+import argparse
+from collections import Counter
+from pathlib import Path
+
+from vllm_ext_ascend.cli._arguments import Commands, add_model_and_output
+from vllm_ext_ascend.errors import InputError
+
+
+def add_to(commands: Commands) -> None:
+    parser = commands.add_parser("draft-vocab", help=__doc__, description=__doc__)
+    add_model_and_output(parser, "FILE")
+    parser.add_argument(
+        "corpus",
+        metavar="CORPUS",
+        type=Path,
+        nargs="+",
+        help="plain text, or JSON Lines with text or messages; best the model's own answers",
+    )
+    parser.add_argument(
+        "--size", metavar="N", type=int, default=32768, help="tokens to keep (default: 32768)"
+    )
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from tqdm import tqdm
+
+    from vllm_ext_ascend.checkpoint import hub, token_counts
+    from vllm_ext_ascend.checkpoint.corpus import read_passages
+    from vllm_ext_ascend.checkpoint.draft_vocab import write_draft_vocab
+    from vllm_ext_ascend.checkpoint.files import read_json, refuse_existing
+
+    refuse_existing(arguments.output)
+    for path in arguments.corpus:
+        if path.is_dir() or not path.exists():
+            raise InputError(f"{path} is not a file; name the corpus's files")
+    folder = hub.locate(arguments.model, arguments.revision)
+    config, tokenizer = read_json(folder / "config.json"), hub.load_tokenizer(folder)
+    if not isinstance(vocab_size := config.get("vocab_size"), int):
+        raise InputError(f"{folder / 'config.json'} has no vocab_size; give a text model")
+    special, size = token_counts.special_tokens(tokenizer, config), arguments.size
+    if not len(special) < size < vocab_size:
+        raise InputError(
+            f"--size is {size}, but must lie between the {len(special)} special tokens and the "
+            f"vocabulary's {vocab_size}"
+        )
+    files = {
+        path: token_counts.count_tokens(
+            tqdm(read_passages(path), path.name, unit=" passages", disable=None), tokenizer
+        )
+        for path in dict.fromkeys(arguments.corpus)
+    }
+    ranked = sum((counts.ranked for counts in files.values()), Counter[int]())
+    if not ranked:
+        raise InputError("the corpus holds no text; give one like the model's answers")
+    token_ids = token_counts.choose_tokens(ranked, special, size, vocab_size)
+    write_draft_vocab(arguments.output, token_ids, vocab_size, tokenizer)
+    unseen = sum(token not in ranked and token not in special for token in token_ids)
+    print(
+        f"Wrote {arguments.output}: {size} of {vocab_size} tokens, chosen from {ranked.total()} "
+        f"of text; {len(special)} are special, and {unseen} that it lacks fill the rest"
+    )
+    for path, counts in files.items():
+        if held_out := counts.held_out.total():
+            print(f"{path}: covers {counts.coverage(token_ids):.1%} of {held_out} held-out tokens")
+        else:
+            print(f"{path}: too short to hold a part out, so its coverage is unknown")

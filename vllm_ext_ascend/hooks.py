@@ -2,6 +2,7 @@
 
 vLLM has no extension point that works on any model with no flag, so three of its methods are
 wrapped. Each wrapper does nothing unless a setting or an `fp8_int4` checkpoint asks for it.
+Qwen3-Next and LongCat-Flash enter as registered subclasses.
 """
 
 import functools
@@ -13,14 +14,16 @@ from vllm.config import ModelConfig, VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
+from vllm.model_executor.models import ModelRegistry
 from vllm.sampling_params import SamplingParams
 
 from vllm_ext_ascend import settings
 from vllm_ext_ascend.compat import wrap
 from vllm_ext_ascend.constants import METHOD
-from vllm_ext_ascend.head import spec
+from vllm_ext_ascend.head import draft_spec, spec
 from vllm_ext_ascend.head.install import install_compact_head
 from vllm_ext_ascend.head.requests import check_request
+from vllm_ext_ascend.models import startup, targets
 from vllm_ext_ascend.quantization.config import Fp8Int4Config
 from vllm_ext_ascend.quantization.embedding import compress_embeddings
 from vllm_ext_ascend.quantization.loading import check_loading, check_modules
@@ -29,6 +32,8 @@ from vllm_ext_ascend.quantization.loading import check_loading, check_modules
 @functools.cache
 def install() -> None:
     register_quantization_config(METHOD)(Fp8Int4Config)
+    for architecture, path in startup.CLASSES.items():
+        ModelRegistry.register_model(architecture, f"vllm_ext_ascend.models.{path}")
     wrap(VllmConfig, "try_verify_and_update_config", _read_settings)
     wrap(BaseModelLoader, "create_model", _create_model)
     wrap(SamplingParams, "verify", _verify_request)
@@ -42,6 +47,8 @@ def _read_settings(original: Callable[..., None], config: VllmConfig) -> None:
     if first_time:
         asked = settings.parse(getattr(model.hf_config, settings.KEY, None), model.model)
         spec.resolve(config, asked)
+        draft_spec.resolve(config, asked)
+        startup.prepare(config)
 
 
 def _create_model(
@@ -55,6 +62,12 @@ def _create_model(
     model = original(loader, vllm_config, model_config, prefix)
     quantization = vllm_config.quant_config
     quantized = isinstance(quantization, Fp8Int4Config)
+    if model_config is not vllm_config.model_config:
+        # A drafter. Its modules repeat the target's names, so the checks below would misread it.
+        if quantized and draft_spec.uses_mtp(vllm_config):
+            compress_embeddings(model, quantization)
+        return model
+    targets.remember(model, vllm_config)
     head = spec.resolved(model_config)
     if not (quantized or head):
         return model

@@ -14,6 +14,8 @@ HEAD_VARIABLE = "JEV_LINEAR_HEAD"
 class Settings:
     labels: bool | tuple[str, ...] = False
     head: Path | None = None
+    draft_vocab: Path | None = None
+    draft_head: str | None = None
 
     @property
     def compact_head(self) -> bool:
@@ -39,7 +41,10 @@ def parse(value: object, model: str) -> Settings:
         raise InputError(
             f"{KEY}.labels lists labels, but the head file {head} has its own; drop one"
         )
-    return Settings(labels, head)
+    draft_vocab = _file(f"{KEY}.draft_vocab", value.get("draft_vocab"), model)
+    if (draft_head := value.get("draft_head")) not in (None, "int4"):
+        raise InputError(f'{KEY}.draft_head must be "int4" or absent, not {draft_head!r}')
+    return Settings(labels, head, draft_vocab, draft_head)
 
 
 def _labels(value: object) -> bool | tuple[str, ...]:

@@ -31,11 +31,12 @@ class CompactHead(nn.Module):
         self.vocab_size = vocab_size
         self.filled: set[str] = set()
         self._host_ids = list(token_ids)
+        self._shape = (len(token_ids), width)
         self._fixed_rows = fixed_rows
         self._fp8_rows: dict[str, torch.Tensor] = {}
         self.token_ids: torch.Tensor
         self.register_buffer("token_ids", torch.tensor(self._host_ids), persistent=False)
-        self.weight = _parameter((len(token_ids), width), dtype, self._load_weight)
+        self.weight = _parameter(self._shape, dtype, self._load_weight)
         self.bias = _parameter((len(token_ids),), dtype, self._load_bias) if has_bias else None
 
     def forward(self, hidden: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
@@ -98,14 +99,18 @@ class CompactHead(nn.Module):
         self._fill("bias", param, self._select(loaded_weight))
 
     def _fill(self, name: str, param: nn.Parameter, rows: torch.Tensor) -> None:
-        if rows.shape != param.shape:
+        shape = self._shape[: param.ndim]
+        if rows.shape != shape:
             raise InputError(
-                f"the head's {name} gives rows of {tuple(rows.shape)}, not {tuple(param.shape)}; "
+                f"the head's {name} gives rows of {tuple(rows.shape)}, not {shape}; "
                 "use the config.json that belongs to these weights"
             )
         check_values(f"the head's {name}", rows)
-        param.data.copy_(rows)
+        self._store(param, rows)
         self.filled.add(name)
+
+    def _store(self, param: nn.Parameter, rows: torch.Tensor) -> None:
+        param.data.copy_(rows)
 
 
 def _parameter(

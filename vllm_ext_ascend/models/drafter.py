@@ -1,0 +1,120 @@
+"""What the MTP drafters share: checked loading, the target's tables, and the cheaper head."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from vllm.config import VllmConfig
+
+from vllm_ext_ascend.checkpoint.mtp_tensors import RESTORE, inventory
+from vllm_ext_ascend.checkpoint.values import check_values
+from vllm_ext_ascend.errors import InputError
+from vllm_ext_ascend.head import draft_spec
+from vllm_ext_ascend.head.draft import DraftHead, Int4DraftHead
+from vllm_ext_ascend.logs import logger
+from vllm_ext_ascend.models.targets import target_of
+
+Weights = Iterable[tuple[str, torch.Tensor]]
+
+
+class Borrowed(nn.Module):
+    """Holds the place of an embedding or head until the target's takes it."""
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        super().__init__()
+
+
+class Drafter:
+    """Comes first among the bases of a subclass of an upstream drafter."""
+
+    model: Any
+    lm_head: Any
+    logits_processor: Any
+    named_parameters: Any
+    # Proposers overwrite `lm_head`, so the cheaper head has an attribute of its own.
+    draft_head: DraftHead | None
+    has_own_lm_head = False
+
+    def set_up(self, config: VllmConfig) -> None:
+        model = config.model_config
+        self._engine_config = config
+        self._loaded_once = False
+        self.draft_head = None
+        if spec := draft_spec.resolved(model):
+            vocab_size = model.get_vocab_size()
+            token_ids = spec["token_ids"] or range(vocab_size)
+            kind = Int4DraftHead if spec["int4"] else DraftHead
+            self.draft_head = kind(token_ids, vocab_size, model.get_hidden_size(), model.dtype)
+            held_in = "int4" if spec["int4"] else model.dtype
+            logger.info("Draft head: %d of %d rows, in %s", len(token_ids), vocab_size, held_in)
+
+    def load_mtp_tensors(self, weights: Weights) -> set[str]:
+        """Load tensors that have passed the checks, and return the parameters that they filled."""
+        raise NotImplementedError
+
+    def load_weights(self, weights: Weights) -> set[str]:
+        config = self._engine_config
+        tensors = inventory(config.model_config.hf_config, config.quant_config is not None)
+        current = None
+
+        def checked() -> Iterator[tuple[str, torch.Tensor]]:
+            nonlocal current
+            for name, tensor in weights:
+                if name.startswith(tensors.prefix):
+                    tensors.add(name, tensor.shape, tensor.is_floating_point())
+                    check_values(name, tensor)
+                    current = f"{name} {tuple(tensor.shape)}"
+                    yield name, tensor
+                    current = None
+                elif name == "lm_head.weight":
+                    self._load_head(tensor)
+
+        try:
+            loaded = self.load_mtp_tensors(checked())
+        except (AssertionError, AttributeError, KeyError, TypeError, ValueError) as error:
+            if current is None:
+                raise
+            raise InputError(
+                f"{current} does not fit the layer that quantization_config describes; {RESTORE}"
+            ) from error
+        if not self._loaded_once:  # Later loads are updates, which may be partial.
+            self._loaded_once = True
+            tensors.check_complete(experts=not config.parallel_config.enable_ep_weight_filter)
+            self._check_filled(loaded)
+        return loaded | {"draft_head.weight"} if self.draft_head else loaded
+
+    def _load_head(self, weight: torch.Tensor) -> None:
+        if self.draft_head and weight.is_floating_point() and weight.element_size() > 1:
+            self.draft_head.load_weights([("weight", weight)])
+
+    def _check_filled(self, loaded: set[str]) -> None:
+        if self.draft_head and not self.draft_head.filled:
+            raise InputError(
+                "lm_head.weight is missing or quantized, so the draft head cannot take its rows; "
+                "drop draft_vocab and draft_head"
+            )
+        for name, _ in self.named_parameters():
+            if name.endswith("weight_scale_inv") and name not in loaded:
+                raise InputError(
+                    f"the checkpoint has no scales for the drafter's {name}; restore them, or "
+                    "list the layer among the ignored ones of quantization_config"
+                )
+
+    def process_weights_after_loading(self) -> None:
+        """Borrow only now, so that vLLM does not load and repack the target's tables again."""
+        target: Any = target_of(self._engine_config)
+        self.lm_head = target.lm_head
+        self.model.embed_tokens = target.model.embed_tokens
+
+    def compute_logits(
+        self, hidden_states: torch.Tensor, spec_step_idx: int = 0
+    ) -> torch.Tensor | None:
+        if self.draft_head:
+            return self.draft_head.logits(hidden_states)
+        return self.logits_processor(self.lm_head, hidden_states)
+
+    def get_top_tokens(self, hidden_states: torch.Tensor) -> torch.Tensor:
+        if self.draft_head:
+            return self.draft_head.top_tokens(hidden_states)
+        return self.logits_processor.get_top_tokens(self.lm_head, hidden_states)

@@ -1,0 +1,62 @@
+"""Which classes replace vLLM's, and what the front end settles before a worker builds them."""
+
+from pathlib import Path
+
+from vllm.config import VllmConfig
+from vllm.platforms import current_platform
+
+from vllm_ext_ascend import cpu_patches
+from vllm_ext_ascend.checkpoint.mtp_tensors import inventory
+from vllm_ext_ascend.checkpoint.shards import FLOATS, Checkpoint
+from vllm_ext_ascend.errors import InputError
+from vllm_ext_ascend.head.draft_spec import uses_mtp
+from vllm_ext_ascend.models import longcat_config
+
+CLASSES = {
+    "Qwen3NextForCausalLM": "qwen3_next:Qwen3NextForCausalLM",
+    "Qwen3NextMTP": "qwen3_next_mtp:Qwen3NextMTP",
+    "LongcatFlashForCausalLM": "longcat:LongcatFlashForCausalLM",
+    "LongCatFlashMTPModel": "longcat_mtp:LongCatFlashMTP",
+}
+
+
+def prepare(config: VllmConfig) -> None:
+    architecture = config.model_config.architecture
+    longcat, mtp = architecture == "LongcatFlashForCausalLM", uses_mtp(config)
+    if longcat:
+        longcat_config.prepare(config)
+    if mtp and architecture in CLASSES:
+        _check_mtp_tensors(config)
+    if current_platform.is_cpu() and (mtp or longcat):
+        _check_cpu_engine(config, "MTP" if mtp else "LongCat-Flash")
+
+
+def _check_mtp_tensors(config: VllmConfig) -> None:
+    """Spare the wait for the target's weights. Other sources are checked as the drafter loads."""
+    source = config.speculative_config.draft_model_config.model
+    plain = config.load_config.load_format in ("auto", "safetensors")
+    if not plain or not any(Path(source).glob("*.safetensors")):
+        return
+    checkpoint = Checkpoint(source)
+    # A vendor's method may be named only later, so leave surplus scales to the drafter.
+    tensors = inventory(config.model_config.hf_config, quantized=True)
+    for name in checkpoint.shard_of:
+        if name.startswith(tensors.prefix):
+            header = checkpoint.header(name)
+            tensors.add(name, header.shape, header.dtype in FLOATS)
+    tensors.check_complete()
+
+
+def _check_cpu_engine(config: VllmConfig, feature: str) -> None:
+    from vllm.triton_utils import HAS_TRITON
+
+    if names := cpu_patches.pending(cpu_patches.engine_root()):
+        raise InputError(
+            f"{feature} needs mends to vLLM's CPU backend ({', '.join(names)}); "
+            f"run `{cpu_patches.COMMAND}`"
+        )
+    if config.cache_config.mamba_cache_mode == "align" and not HAS_TRITON:
+        raise InputError(
+            "vLLM's CPU backend has no kernels for MTP with prefix caching on a hybrid model; "
+            "pass --no-enable-prefix-caching"
+        )

@@ -89,6 +89,16 @@ def test_a_truncated_checkpoint_stops_before_vllm(cli, tiny, tmp_path):
     assert f"{shard} is truncated" in cli("serve", folder, "--dry-run", fails=True)
 
 
+def test_a_mistyped_folder(cli, tmp_path):
+    assert "is not a folder" in cli("serve", tmp_path / "nowhere", "--dry-run", fails=True)
+
+
+def test_vllm_options_before_the_model_are_refused(cli, tiny, capsys):
+    with pytest.raises(SystemExit):
+        cli("serve", "--dry-run", "--port", "9", tiny("llama"))
+    assert "put MODEL before --port" in capsys.readouterr().err
+
+
 def test_help_imports_no_torch():
     code = "import sys; sys.modules['torch'] = None; from vllm_ext_ascend.cli import main; main()"
     assert "quantize" in subprocess.check_output([sys.executable, "-c", code, "-h"], text=True)

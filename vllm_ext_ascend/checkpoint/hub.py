@@ -13,14 +13,18 @@ BULK = (
 )
 
 
+def require_hub_name(model: str) -> None:
+    if Path(model).exists() or model.startswith((".", "/", "~")) or model.count("/") > 1:
+        raise InputError(f"{model} is not a folder; give a model's folder or its hub name")
+
+
 def locate(model: str, revision: str | None = None, weights: Sequence[str] = ()) -> Path:
     """Return the model's folder. From the hub, fetch its small files and the named `weights`."""
     if Path(model).is_dir():
         return Path(model)
     from huggingface_hub import snapshot_download
 
-    if Path(model).exists() or model.startswith((".", "/")) or model.count("/") > 1:
-        raise InputError(f"{model} is not a folder; give a model's folder or its hub name")
+    require_hub_name(model)
     try:
         if weights:
             return Path(snapshot_download(model, revision=revision, allow_patterns=list(weights)))

@@ -1,5 +1,6 @@
 """A model's safetensors files: their headers, and single tensors or rows."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -48,8 +49,9 @@ class Checkpoint:
     """A model in a folder or on the hub. Shards are downloaded when they are first needed."""
 
     def __init__(self, model: str, revision: str | None = None) -> None:
-        self._model, self._revision = model, revision
         self.folder = hub.locate(model, revision)
+        # A snapshot is named after its commit, which keeps later downloads in step with it.
+        self._fetch = functools.partial(hub.locate, model, self.folder.name)
         self.config = read_json(self.folder / "config.json")
         self._headers: dict[str, dict[str, Header]] = {}
         self._listed: dict[str, str] = {}
@@ -57,7 +59,7 @@ class Checkpoint:
             self._listed = read_json(self.folder / INDEX).get("weight_map", {})
             self.shards = sorted(set(self._listed.values()))
         else:
-            hub.locate(model, revision, ["*.safetensors"])
+            self._fetch(["*.safetensors"])
             self.shards = sorted(path.name for path in self.folder.glob("*.safetensors"))
             if "model.safetensors" in self.shards:
                 self.shards = ["model.safetensors"]
@@ -77,7 +79,8 @@ class Checkpoint:
 
     def shard_headers(self, shard: str) -> dict[str, Header]:
         if shard not in self._headers:
-            hub.locate(self._model, self._revision, [shard])
+            if not (self.folder / shard).exists():
+                self._fetch([shard])
             headers = read_headers(self.folder / shard)
             for name, listed_in in self._listed.items():
                 if listed_in == shard and name not in headers:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_ext_ascend.checkpoint.files import read_json
+from vllm_ext_ascend.checkpoint.hub import require_hub_name
 from vllm_ext_ascend.checkpoint.layout import (
     check_quantization_config,
     declared_quantization,
@@ -30,7 +31,10 @@ class Detected:
 
 def detect(model: str, revision: str | None) -> Detected:
     folder = Path(model)
-    if not folder.is_dir():
+    if "://" in model:  # An object store, which only vLLM can read.
+        return Detected()
+    if not folder.exists():
+        require_hub_name(model)
         return _detect_on_hub(model, revision)
     if not (folder / "config.json").exists():
         return Detected()
@@ -62,7 +66,7 @@ def _detect_on_hub(model: str, revision: str | None) -> Detected:
         if declared_quantization(config) or not is_wemm(config):
             return Detected(config)
         files = get_safetensors_metadata(model, revision=revision).files_metadata.values()
-    except Exception as error:  # vLLM knows more places, such as ModelScope and object stores.
+    except Exception as error:  # vLLM knows more places, such as ModelScope.
         logger.warning("Cannot look into %s, so nothing is detected: %s", model, first_line(error))
         return Detected()
     headers = {n: Header(t.dtype, tuple(t.shape)) for f in files for n, t in f.tensors.items()}

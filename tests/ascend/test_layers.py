@@ -2,13 +2,14 @@
 
 import shutil
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.engine.test_quantized_models import TOLERANCE
-from tests.support import ascend, models, oracle
+from tests.support import ascend, models, oracle, wemm
 from tests.support.engine import PROMPTS, EngineError, run_engine
 from tests.support.tokenizer import tiny_tokenizer
 from vllm_ext_ascend.checkpoint.quantizer import quantize
@@ -70,10 +71,10 @@ def test_a_quantized_model(tiny, chip, dtype, fused_calls):
     assert chip != "310P" or torch.bfloat16 not in result.filled
 
 
-def methods(npu, load_format, *folders):
+def methods(npu, options, *folders):
     found = []
     for folder in folders:
-        with ascend.configured(folder, dtype="float16", load_format=load_format) as config:
+        with ascend.configured(folder, dtype="float16", **options) as config:
             layers = ascend.load_model(config).named_modules()
             found.append({n: type(getattr(m, "quant_method", None)).__name__ for n, m in layers})
     return found
@@ -82,7 +83,8 @@ def methods(npu, load_format, *folders):
 @pytest.mark.parametrize(("chip", "suffix"), [("A2", ""), ("310P", "310")])
 def test_skipped_layers_keep_ascends_own_methods(tiny, tmp_path, chip, suffix):
     quantize(str(tiny("qwen3_next")), tmp_path / "model", keep=["o_proj"])
-    dense, ours = ascend.run(methods, "dummy", tiny("qwen3_next"), tmp_path / "model", chip=chip)
+    folders = tiny("qwen3_next"), tmp_path / "model"
+    dense, ours = ascend.run(methods, {"load_format": "dummy"}, *folders, chip=chip)
     skipped = {name: method for name, method in ours.items() if not method.startswith("Fp8")}
     assert skipped.items() < dense.items()
     assert skipped["model.layers.1.self_attn.o_proj"] == "AscendUnquantizedLinearMethod"
@@ -92,9 +94,17 @@ def test_skipped_layers_keep_ascends_own_methods(tiny, tmp_path, chip, suffix):
 @pytest.mark.xfail(
     raises=EngineError, strict=True, reason="the load check wants the derived ascend_conv1d_weight"
 )
-def test_a_gated_delta_net_loads(tiny):
-    (ours,) = ascend.run(methods, "auto", tiny("qwen3_next", quantized=True))
-    assert ours["model.layers.0.linear_attn.in_proj_qkvz"] == "Fp8Int4LinearMethod"
+def test_wemm_loads(tmp_path):
+    wemm.save_dense(tmp_path / "dense")
+    wemm.save_published(tmp_path / "dense", tmp_path / "model")
+    options = {"runner": "pooling", "quantization": "fp8_int4"}
+    (ours,) = ascend.run(methods, options, tmp_path / "model")
+    assert ours["language_model.model.embed_tokens"] == "Fp8EmbeddingMethod"
+    for name in (
+        "language_model.model.layers.0.linear_attn.in_proj_qkvz",
+        "visual.blocks.0.attn.qkv",
+    ):
+        assert ours[name] == "Fp8Int4LinearMethod"
 
 
 @pytest.mark.parametrize(("name", "chip"), [("llama", "310P"), ("untied_llama", "A2")])
@@ -118,6 +128,21 @@ def test_the_int8_form(tiny):
         assert result.layers["model.layers.0.mlp.gate_up_proj"][2] == mlp
         layouts.add(result.layout)
     assert len(layouts) == 2, "the compile cache must tell them apart"
+
+
+def serve_with_a_broken_product(npu, folder):
+    npu.npu_weight_quant_batchmatmul = mock.Mock(side_effect=RuntimeError("error 561000"))
+    return serve(npu, folder, {"dtype": "float16"})
+
+
+def test_a_broken_kernel_leaves_the_model_exact(tiny, capsys):
+    folder = tiny("llama", quantized=True)
+    result = ascend.run(serve_with_a_broken_product, folder, env={"EXT_ASCEND_INT8": "all"})
+    assert_right(result.logits, folder, TOLERANCE["float16"])
+    assert {held for _, _, held in result.layers.values()} == {torch.uint8}
+    log = capsys.readouterr().out
+    assert log.count("takes its place: RuntimeError: error 561000") == 2
+    assert "o_proj stays exact" in log
 
 
 def reload_weights(npu, folder, other):

@@ -36,7 +36,7 @@ class Fp8Int4Config(QuantizationConfig):
     def __init__(self) -> None:
         super().__init__()
         self._by_weight_name: dict[str, Module] = {}
-        # Read in the front end, since Ray passes only some variables on to its workers.
+        # Read once in the front end, so that all workers agree.
         self._as_int8 = int8.requested()
         if self._as_int8 and not on_ascend():
             raise InputError(f"{int8.VARIABLE} is for Ascend NPUs only; unset it")

@@ -1,4 +1,6 @@
 PYTHON ?= python3
+# The modules of benchmarks/ that `make bench` runs. These two need no model and no vLLM.
+BENCHMARKS ?= linear head
 BIN := .venv/bin
 READY := .venv/.ready
 VENDOR := .venv/vendor/.ready
@@ -28,8 +30,7 @@ lint: setup
 	$(BIN)/lint-imports
 
 bench: setup
-	$(BIN)/python -m benchmarks.linear
-	$(BIN)/python -m benchmarks.head
+	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
 
 lock: setup
 	$(BIN)/uv pip compile requirements/cpu.in --override requirements/overrides.in \

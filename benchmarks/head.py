@@ -5,6 +5,7 @@ from torch.nn import functional
 
 from benchmarks.timing import default_device, describe, print_table, race, verdict
 from vllm_ext_ascend.head.rows import CompactHead
+from vllm_ext_ascend.ops.timing import usual_dtype
 
 VOCAB, WIDTH, ROWS = 248_320, 2560, 86
 TARGET = 500
@@ -14,10 +15,11 @@ TARGET = 500
 def main() -> None:
     torch.manual_seed(0)
     device = default_device()
-    print(f"Output layer of {VOCAB} × {WIDTH}, BF16, one token. {describe(device)}\n")
-    full = torch.empty(VOCAB, WIDTH, dtype=torch.bfloat16, device=device).uniform_(-0.05, 0.05)
-    hidden = torch.randn(1, WIDTH, device=device).bfloat16()
-    head = CompactHead(torch.randperm(VOCAB)[:ROWS].tolist(), VOCAB, WIDTH, full.dtype).to(device)
+    dtype = usual_dtype(device)
+    print(f"Output layer of {VOCAB} × {WIDTH}, {dtype}, one token. {describe(device)}\n")
+    full = torch.empty(VOCAB, WIDTH, dtype=dtype, device=device).uniform_(-0.05, 0.05)
+    hidden = torch.randn(1, WIDTH, device=device).to(dtype)
+    head = CompactHead(torch.randperm(VOCAB)[:ROWS].tolist(), VOCAB, WIDTH, dtype).to(device)
     head.load_weights([("weight", full)])
     seconds = race(
         {

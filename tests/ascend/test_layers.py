@@ -91,9 +91,6 @@ def test_skipped_layers_keep_ascends_own_methods(tiny, tmp_path, chip, suffix):
     assert f"AscendUnquantizedFusedMoEMethod{suffix}" in skipped.values()
 
 
-@pytest.mark.xfail(
-    raises=EngineError, strict=True, reason="the load check wants the derived ascend_conv1d_weight"
-)
 def test_wemm_loads(tmp_path):
     wemm.save_dense(tmp_path / "dense")
     wemm.save_published(tmp_path / "dense", tmp_path / "model")
@@ -187,5 +184,5 @@ def test_a_quantized_latent_projection_is_refused(tiny, tmp_path):
 
     folder = shutil.copytree(tiny("llama", quantized=True), tmp_path / "model")
     models.edit_tensors(folder, rename)
-    with pytest.raises(EngineError, match=r"InputError: .* --keep kv_b_proj"):
+    with pytest.raises(EngineError, match=r"InputError: .*kv_b_proj.* quantize the model again"):
         ascend.run(build_latent_projection, folder)

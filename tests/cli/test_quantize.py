@@ -67,6 +67,7 @@ def test_which_matrix_gets_which_kind(cli, tmp_path):
         f"{layer}.mlp.odd_width": FP8,
         f"{layer}.mlp.down_proj": FP8,
         f"{layer}.linear_attn.in_proj_z": FP8,
+        f"{layer}.self_attn.kv_b_proj": kept,
         f"{layer}.mlp.asked_for": kept,
         f"{layer}.mlp.experts.3.down_proj": kept,
         f"{layer}.mlp.gate": kept,

@@ -7,6 +7,8 @@ import torch
 
 from tests.support import models, oracle
 from tests.support.engine import PROMPTS, next_logits, resident_tensors, run_engine
+from tests.support.heads import assert_restricted, ids_of
+from vllm_ext_ascend.checkpoint.quantizer import quantize
 
 TOLERANCE = {"float32": 1e-4, "float16": 0.02, "bfloat16": 0.12}
 
@@ -56,10 +58,16 @@ def test_tensor_parallel(tiny):
         assert tensors["model.layers.0.mlp.gate_up_proj.weight"] == ("torch.uint8", (192, 64))
 
 
-def test_compiled(tiny, tmp_path):
-    folder = tiny("llama", quantized=True)
-    env = {"VLLM_CACHE_ROOT": str(tmp_path)}
-    assert_right(run_engine(next_logits, folder, enforce_eager=False, env=env), folder)
+def test_two_compiled_starts_on_one_cache(tiny, tmp_path):
+    """The second has the same path and config.json, but another layout and a compact head."""
+    folder = shutil.copytree(tiny("llama", quantized=True), tmp_path / "model")
+    options = {"enforce_eager": False, "env": {"VLLM_CACHE_ROOT": str(tmp_path / "cache")}}
+    assert_right(run_engine(next_logits, folder, **options), folder)
+    shutil.rmtree(folder)
+    quantize(str(tiny("llama")), folder, keep=["gate_proj", "up_proj"])
+    options["hf_overrides"] = {"ext_ascend": {"labels": ["A", "B"]}}
+    logits = run_engine(next_logits, folder, **options)
+    assert_restricted(logits, oracle.next_logits(folder, PROMPTS), ids_of("AB"))
 
 
 def test_checkpoint_without_a_quantization_config(tiny, tmp_path):

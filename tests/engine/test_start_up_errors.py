@@ -9,10 +9,8 @@ from tests.support import models, oracle
 from tests.support.engine import (
     PROMPTS,
     EngineError,
-    in_process,
     next_logits,
     run_engine,
-    with_engine,
 )
 from tests.support.heads import assert_restricted, save_published_head
 
@@ -101,39 +99,19 @@ def test_labels_need_the_head_tensor(tiny, tmp_path):
     assert start_up_error(folder, hf_overrides=LABELS).match("lm_head.weight is missing")
 
 
-def serve_with_packed_head(folder, overrides):
-    from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
-    from vllm.model_executor.layers.quantization import register_quantization_config
-    from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
-    from vllm.model_executor.layers.quantization.fp8 import Fp8Config
-
-    class PackedHeadDouble(QuantizeMethodBase):
-        """A test double of another method's quantized head."""
-
-        apply = None
-
-        def create_weights(self, layer, *_, **__):
-            layer.qweight = torch.nn.Parameter(torch.empty(8), requires_grad=False)
-
-    @register_quantization_config("double")
-    class ConfigDouble(Fp8Config):
-        get_name = staticmethod(lambda: "double")
-        get_supported_act_dtypes = staticmethod(lambda: [torch.float32])
-
-        def get_quant_method(self, layer, prefix):
-            if prefix == "lm_head":
-                return PackedHeadDouble()
-            return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
-
-    return with_engine(next_logits, folder, quantization="double", hf_overrides=overrides)
-
-
-def test_a_quantized_head_needs_a_head_file(tiny, tmp_path):
-    folder = shutil.copytree(tiny("untied_llama"), tmp_path / "model")
-    rows = oracle.stored_tensors(folder)["lm_head.weight"][[8, 9]]
-    models.edit_tensors(folder, lambda t: t.update({"lm_head.qweight": t.pop("lm_head.weight")}))
-    with pytest.raises(EngineError, match=r"head is quantized.*vllm-ext-ascend head"):
-        in_process(serve_with_packed_head, folder, LABELS)
+def test_a_quantized_head_is_served_whole_or_with_a_head_file(tiny, tmp_path):
+    original = tiny("untied_llama", quantized=True)
+    folder = shutil.copytree(original, tmp_path / "model")
+    packed = {
+        "lm_head.weight": torch.randint(256, (models.VOCAB, 64), dtype=torch.uint8),
+        "lm_head.weight_scale": torch.rand(models.VOCAB, 8).bfloat16() / 32,
+    }
+    models.edit_tensors(folder, lambda tensors: tensors.update(packed))
+    expected = oracle.next_logits(folder, PROMPTS)
+    torch.testing.assert_close(run_engine(next_logits, folder), expected, atol=1e-4, rtol=0)
+    error = start_up_error(folder, hf_overrides=LABELS)
+    assert error.match("head is quantized.*vllm-ext-ascend head")
+    rows = oracle.stored_tensors(original)["lm_head.weight"][[8, 9]]
     overrides = {"ext_ascend": {"head": save_published_head(tmp_path / "head", rows, [8, 9])}}
-    logits = in_process(serve_with_packed_head, folder, overrides)
-    assert_restricted(logits, oracle.next_logits(tiny("untied_llama"), PROMPTS), [8, 9])
+    logits = run_engine(next_logits, folder, hf_overrides=overrides)
+    assert_restricted(logits, oracle.next_logits(original, PROMPTS), [8, 9])

@@ -17,6 +17,7 @@ _KEPT = re.compile(
     | (^|\.) (lm_head | score | classifier | pooler) (\.|$) | ^(output | head) $   # heads
     | (^|\.) (\w*(embed|_emb)\w* | wte | wpe | shared | relative_attention_bias) $  # tables
     | (^|\.) \w*norm\w* $
+    | (^|\.) kv_b_proj $                                  # latent attention reads it as dense
     """,
     re.VERBOSE,
 )

@@ -104,7 +104,7 @@ class Fp8Int4Config(QuantizationConfig):
             if on_ascend() and prefix.endswith(".kv_b_proj"):
                 raise InputError(
                     f"{parts[0].name}.weight is quantized, but Ascend's MLA attention needs it "
-                    "dense; quantize the model again with --keep kv_b_proj"
+                    "dense; quantize the model again, which keeps it"
                 )
             return Fp8Int4LinearMethod(parts, self._as_int8)
         if on_ascend():

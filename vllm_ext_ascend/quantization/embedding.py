@@ -5,12 +5,16 @@ from typing import Any
 import torch
 from torch import nn
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
-from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    VocabParallelEmbedding,
+)
 
 from vllm_ext_ascend import ops
 from vllm_ext_ascend.checkpoint.layout import Kind
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.quantization.config import Fp8Int4Config
+from vllm_ext_ascend.quantization.linear import Fp8Int4LinearMethod
 from vllm_ext_ascend.quantization.parameters import add_parameter
 
 
@@ -49,6 +53,12 @@ def compress_embeddings(model: nn.Module, config: Fp8Int4Config) -> None:
         if stored is None or isinstance(table.quant_method, Fp8EmbeddingMethod):
             continue
         rows, columns = table.org_vocab_size, table.embedding_dim
+        if isinstance(table, ParallelLMHead) and stored.kind is not Kind.FP8_EMBEDDING:
+            # `quantize` leaves a head dense, but other tools may store it as a linear.
+            table.output_size, table.quant_method = rows, Fp8Int4LinearMethod([stored])
+            held, dtype = len(table.weight), table.weight.dtype
+            table.quant_method.create_weights(table, columns, [held], columns, rows, dtype)
+            continue
         if (stored.kind, stored.rows, stored.columns) != (Kind.FP8_EMBEDDING, rows, columns):
             raise InputError(
                 f"{stored.name}.weight is an {stored.kind.value} of {stored.rows} × "

@@ -71,11 +71,11 @@ def check_loading(model: nn.Module, complete: bool) -> None:
 
 
 def _tracked_parameters(model: nn.Module) -> set[str]:
-    """Leave out routed experts and KV cache scales, which loaders do not report by name."""
+    """Skip what loaders do not report: experts, KV cache scales and Ascend's derived copies."""
     names = set()
     for name, _ in model.named_parameters():
         layer = model.get_submodule(name.rpartition(".")[0])
         plain = isinstance(layer, (LinearBase, VocabParallelEmbedding))
-        if plain or not hasattr(layer, "quant_method"):
+        if (plain or not hasattr(layer, "quant_method")) and ".ascend_" not in name:
             names.add(name)
     return names

@@ -4,8 +4,9 @@ BENCHMARKS ?= linear head
 BIN := .venv/bin
 READY := .venv/.ready
 VENDOR := .venv/vendor/.ready
+NEXT := .venv-next
 
-.PHONY: setup demo test lint bench lock
+.PHONY: setup demo test test-install test-next lint bench lock
 
 setup: $(READY) $(VENDOR)
 
@@ -14,7 +15,7 @@ $(READY): setup.py scripts/setup_env.py requirements/cpu.lock requirements/tools
 	touch $@
 
 $(VENDOR): $(READY) scripts/fetch_vendor.py requirements/vendor.txt
-	$(BIN)/python scripts/fetch_vendor.py $(@D)
+	$(BIN)/python scripts/fetch_vendor.py requirements/vendor.txt $(@D)
 	touch $@
 
 demo: setup
@@ -22,6 +23,20 @@ demo: setup
 
 test: setup
 	$(BIN)/pytest
+
+test-install: setup
+	$(BIN)/pytest tests/install
+
+$(NEXT)/.ready: setup.py requirements/next.lock requirements/next-vendor.txt | $(READY)
+	rm -rf $(NEXT)
+	$(PYTHON) -m venv $(NEXT)
+	$(BIN)/uv pip install -q -p $(NEXT) --no-deps --compile-bytecode --require-hashes -r requirements/next.lock
+	$(BIN)/uv pip install -q -p $(NEXT) --no-deps -e .
+	$(NEXT)/bin/python scripts/fetch_vendor.py requirements/next-vendor.txt $(NEXT)/vendor
+	touch $@
+
+test-next: $(NEXT)/.ready
+	VLLM_TARGET_DEVICE=cpu $(NEXT)/bin/pytest tests/next
 
 lint: setup
 	$(BIN)/ruff check .
@@ -36,3 +51,6 @@ lock: setup
 	$(BIN)/uv pip compile requirements/cpu.in --override requirements/overrides.in \
 		--universal --python-version 3.10 --generate-hashes --no-annotate \
 		--custom-compile-command "make lock" --quiet -o requirements/cpu.lock
+	$(BIN)/uv pip compile requirements/next.in \
+		--universal --python-version 3.11 --generate-hashes --no-annotate \
+		--custom-compile-command "make lock" --quiet -o requirements/next.lock

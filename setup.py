@@ -5,23 +5,32 @@ from setuptools import find_packages, setup
 
 ROOT = Path(__file__).parent
 (VERSION,) = re.findall(r'__version__ = "(.+)"', (ROOT / "vllm_ext_ascend/__init__.py").read_text())
-VLLM = "vllm>=0.30.0,<0.31"
 
 setup(
     name="vllm-ext-ascend",
     version=VERSION,
-    description="Compact heads and FP8/int4 layers for vLLM on Ascend NPUs, CUDA GPUs and CPUs",
+    description="Compact heads, FP8/int4 layers and MTP for vLLM on Ascend NPUs and CUDA GPUs",
     long_description=(ROOT / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     license="Apache-2.0",
     python_requires=">=3.10",
     packages=find_packages(include=["vllm_ext_ascend*"]),
-    package_data={"vllm_ext_ascend": ["py.typed"], "vllm_ext_ascend.ops": ["csrc/*"]},
+    package_data={
+        "vllm_ext_ascend": ["py.typed", "patches/*.diff"],
+        "vllm_ext_ascend.ops": ["csrc/*"],
+    },
     # Unpinned: the engine decides these versions, and they differ between Ascend and CUDA.
-    install_requires=["huggingface-hub", "safetensors", "torch", "tqdm", "transformers"],
+    install_requires=[
+        "huggingface-hub",
+        "packaging",
+        "safetensors",
+        "torch",
+        "tqdm",
+        "transformers",
+    ],
     extras_require={
-        "cuda": [VLLM],
-        "npu": [VLLM, "vllm-ascend>=0.30.0rc2,<0.31", "torch-npu"],
+        "cuda": ["vllm>=0.30.0,!=0.31.*,!=0.32.*,!=0.33.*,!=0.34.*,<0.36"],
+        "npu": ["vllm>=0.30.0,<0.31", "vllm-ascend>=0.30.0rc2,<0.31", "torch-npu"],
     },
     entry_points={
         "console_scripts": ["vllm-ext-ascend = vllm_ext_ascend.cli:main"],

@@ -1,4 +1,4 @@
-"""Unpack what the tests read of the packages in requirements/vendor.txt. Neither is installed."""
+"""Unpack into FOLDER what the tests read of the packages in PINS. Neither is installed."""
 
 import compileall
 import hashlib
@@ -11,7 +11,6 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-PINS = Path(__file__).resolve().parent.parent / "requirements" / "vendor.txt"
 SCHEMAS = "torch_npu/csrc/aten/npu_native_functions_by_codegen.yaml"
 # pip cannot download a source package without building it, and vllm-ascend's build needs CANN.
 UNEARTH = "unearth==0.19.0"
@@ -36,7 +35,7 @@ def download(pin: str, tools: Path) -> Path:
     subprocess.run([*command, requirement], check=True, env=environment, stdout=subprocess.DEVNULL)
     (archive,) = folder.iterdir()
     if hashlib.sha256(archive.read_bytes()).hexdigest() != digest:
-        sys.exit(f"error: {archive.name} does not have the hash in {PINS.name}; check the index")
+        sys.exit(f"error: {archive.name} does not have its pinned hash; check the index")
     return archive
 
 
@@ -54,14 +53,14 @@ def unpack(archive: Path, folder: Path) -> None:
 
 
 def main() -> None:
-    folder = Path(sys.argv[1])
+    pins, folder = map(Path, sys.argv[1:])
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     with tempfile.TemporaryDirectory() as scratch:
         tools = Path(scratch) / "tools"
         install = ("install", "--quiet", "--no-warn-conflicts", "--target", str(tools), UNEARTH)
         subprocess.run([*PIP, *install], check=True)
-        for pin in PINS.read_text().splitlines():
+        for pin in pins.read_text().splitlines():
             if not pin.startswith("#"):
                 unpack(download(pin, tools), folder)
     compileall.compile_dir(folder, quiet=2)

@@ -1,4 +1,4 @@
-"""Run jobs on the real classes of vllm-ascend 0.30, on CPU tensors.
+"""Run jobs on the real classes of vllm-ascend, on CPU tensors.
 
     def job(npu, folder):                       # `npu` is the double of `npu_double`
         with ascend.configured(folder, dtype="bfloat16") as config:   # any `vllm.LLM` options
@@ -16,7 +16,6 @@ layers registered. A job imports `vllm_ascend` inside its body. Only the device 
 
 import contextlib
 import importlib.machinery
-import importlib.metadata
 import os
 import sys
 import tempfile
@@ -38,8 +37,8 @@ _MOCKED = ("torch_npu.", "acl.", "fla_npu.", "mooncake.", "scipy.")
 def run(job, *arguments, chip="A2", env=None):
     """Return `job(npu, *arguments)` from a new process. An error arrives as `EngineError`."""
     npu_double.schemas()
-    if "cpu" not in importlib.metadata.version("vllm"):
-        pytest.skip("the Ascend classes are tested on the CPU build of vLLM")
+    if torch.accelerator.is_available():
+        pytest.skip("the Ascend classes are tested on a machine with no device")
     return in_process(_on_ascend, job, chip, arguments, env=env)
 
 

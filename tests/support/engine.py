@@ -1,5 +1,6 @@
 """Run jobs on a real vLLM, each in a fresh process forked from one that has imported it."""
 
+import contextlib
 import functools
 import multiprocessing
 import os
@@ -51,6 +52,21 @@ def in_process(function, *arguments, env=None):
 def run_engine(job, model, *arguments, env=None, **options):
     """Return `job(llm, *arguments)` for a new `vllm.LLM`."""
     return in_process(functools.partial(with_engine, job, model, *arguments, **options), env=env)
+
+
+@contextlib.contextmanager
+def configured(folder, **options):
+    """Yield a current `VllmConfig` on one rank, to build models in with no engine."""
+    from vllm import distributed
+    from vllm.config import set_current_vllm_config
+    from vllm.engine.arg_utils import EngineArgs
+
+    options = {"enforce_eager": True, "max_model_len": 128} | options
+    config = EngineArgs(str(folder), **options).create_engine_config()
+    with set_current_vllm_config(config), tempfile.TemporaryDirectory() as scratch:
+        distributed.init_distributed_environment(1, 0, f"file://{scratch}/store", 0, "gloo")
+        distributed.ensure_model_parallel_initialized(1, 1)
+        yield config
 
 
 def next_logits(llm, prompts=PROMPTS):

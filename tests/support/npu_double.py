@@ -27,7 +27,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-VENDOR = Path(__file__).parents[2] / ".venv" / "vendor"
+VENDOR = Path(sys.prefix) / "vendor"
 SOC_VERSIONS = {"310P": 202, "A2": 223, "A3": 253, "950": 260}
 HALF = (torch.float16, torch.bfloat16)
 _OPERATORS = {}

@@ -7,11 +7,11 @@ the two kinds of result.
 
 import functools
 from collections.abc import Callable
+from importlib import util
 from typing import Any
 
 import torch
 from vllm import envs
-from vllm.v1.sample.sampler import Sampler
 
 from vllm_ext_ascend.compat import wrap
 
@@ -19,8 +19,10 @@ from vllm_ext_ascend.compat import wrap
 @functools.cache
 def install() -> None:
     """Act only where the route can load: when VLLM_PLUGINS names this plugin."""
-    if envs.VLLM_PLUGINS is None:
+    if envs.VLLM_PLUGINS is None or not util.find_spec("vllm.v1.sample.sampler"):
         return
+    from vllm.v1.sample.sampler import Sampler
+
     wrap(Sampler, "forward", _note_top_count)
     wrap(Sampler, "gather_specific_token_logprobs", _add_top_tokens)
 

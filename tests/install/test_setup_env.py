@@ -1,15 +1,11 @@
 """`make setup` beside a device's vLLM. The CPU route is what runs these tests."""
 
-import shutil
 import subprocess
 import venv
-from pathlib import Path
-
-ROOT = Path(__file__).parent.parent
 
 
-def test_an_installed_engine_is_used_and_left_alone(tmp_path):
-    host, clone = tmp_path / "host", tmp_path / "clone"
+def test_an_installed_engine_is_used_and_left_alone(tmp_path, clone):
+    host = tmp_path / "host"
     venv.create(host, symlinks=True)
     (packages,) = host.glob("lib/python*/site-packages")
     record = packages / "vllm-0.30.0+empty.dist-info"
@@ -17,7 +13,6 @@ def test_an_installed_engine_is_used_and_left_alone(tmp_path):
     (record / "METADATA").write_text("Metadata-Version: 2.1\nName: vllm\nVersion: 0.30.0+empty\n")
     (packages / "vllm.py").write_text('"""A test double of a device build."""')
     before = sorted(packages.iterdir())
-    shutil.copytree(ROOT, clone, ignore=shutil.ignore_patterns(".*", "__pycache__", "*.egg-info"))
     subprocess.run([host / "bin/python", "scripts/setup_env.py", ".venv"], cwd=clone, check=True)
     assert sorted(packages.iterdir()) == before
     code = "import importlib.util as u, vllm; print(vllm.__file__, u.find_spec('torch'))"

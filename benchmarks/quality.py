@@ -90,6 +90,7 @@ def main() -> None:
         print(f"\n{MODEL} in fp8_int4. {describe(default_device())}\n")
         print_table(["Input", "Positions", "KL divergence, nats", "Same top-1"], fidelity(folder))
         options = ["--choice", "--enforce-eager", "--max-model-len", "512", "--block-size", "32"]
+        options += ["--hf-overrides", '{"head_dtype": "float32"}']
         with serving([COMMAND, "serve", folder, *options], Path(work) / "log") as url:
             print_table(["Rotations", "Flips when reversed", "Right answers"], order_bias(url))
 

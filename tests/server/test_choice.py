@@ -46,12 +46,12 @@ def full(folder, tmp_path_factory):
 
 def prompt_ids(question, options):
     """Spell the user's text a character at a time, unless it holds no `<`."""
-    lines = "".join(f"({a}) {b}\n" for a, b in zip(DEFAULT_LABELS, options, strict=False))
-    text = f"{question}\n\n{lines}\nAnswer with the label of the best option."
+    lines = "".join(f"\n({a}) {b} ({a})" for a, b in zip(DEFAULT_LABELS, options, strict=False))
+    text = f"{question}\n{lines}"
     pieces = [
         "<|im_start|>user\n",
         *(text if "<" in text else [text]),
-        "<|im_end|>\n<|im_start|>assistant\n<think></think>The best option is (",
+        "<|im_end|>\n<|im_start|>assistant\n<think></think>The correct answer is (",
     ]
     return [token for ids in tiny_tokenizer()(pieces).input_ids for token in ids]
 
@@ -95,7 +95,7 @@ def test_rotations_average_each_option_over_every_place(compact, folder):
 
 
 def test_as_many_options_as_labels(compact, folder):
-    options = [str(number) for number in range(84)]
+    options = [str(number % 10) for number in range(84)]
     reply = compact({"question": "Pick.", "options": options})
     assert_near(probabilities(reply), label_logits(folder, "Pick.", options)[0].softmax(0))
 

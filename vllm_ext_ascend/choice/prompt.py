@@ -9,7 +9,7 @@ from vllm_ext_ascend.errors import InputError
 
 _PLACEHOLDER = "EXT-ASCEND-USER-TEXT"
 # The reply is begun for the model, so that a label is its natural next token.
-_REPLY_START = "The best option is ("
+_REPLY_START = "The correct answer is ("
 
 
 def option_labels(
@@ -29,8 +29,10 @@ def option_labels(
 
 
 def user_text(question: str, options: Sequence[str], labels: Sequence[str]) -> str:
-    lines = [f"({label.strip()}) {option}" for label, option in zip(labels, options, strict=True)]
-    return "\n".join([question, "", *lines, "", "Answer with the label of the best option."])
+    """Repeat each label after its option, where a small model can tie it to the text."""
+    marks = [f"({label.strip()})" for label in labels]
+    lines = [f"{mark} {option} {mark}" for mark, option in zip(marks, options, strict=True)]
+    return "\n".join([question, "", *lines])
 
 
 class ChatPrompt:

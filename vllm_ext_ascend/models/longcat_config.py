@@ -45,6 +45,7 @@ def _check_parallel_modes(config: VllmConfig) -> None:
         "--decode-context-parallel-size": parallel.decode_context_parallel_size > 1,
         "--enable-eplb": parallel.enable_eplb,
         "eplb_config": balancer.get("dynamic_eplb") or balancer.get("expert_map_path"),
+        "enable_kvpp": extra.get("enable_kvpp"),
         "enable_fused_mc2": extra.get("enable_fused_mc2"),
         # vLLM's CPU kernel for experts ignores which of them a rank holds.
         "--enable-expert-parallel": parallel.enable_expert_parallel and current_platform.is_cpu(),

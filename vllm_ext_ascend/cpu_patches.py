@@ -31,6 +31,8 @@ def pending(root: Path) -> list[str]:
 
 def apply(root: Path) -> None:
     """Apply the diffs that are pending. If one does not fit, change nothing."""
+    if not DIFFS:
+        raise InputError("this install of vllm-ext-ascend lacks its patches; install it again")
     texts: dict[Path, str] = {}
     for diff in DIFFS:
         for file, old, new in hunks(diff):

@@ -101,3 +101,29 @@ def test_bf16_drafter_in_an_fp8_int4_checkpoint(checkpoint, tmp_path, name):
     checks.assert_right_text(outcome, Reference(folder))
     checks.assert_right_draft(outcome.draft, Reference(folder))
     assert "torch.uint8" not in {dtype for dtype, _ in tensors.values()}
+
+
+def load_as_the_v2_runner_does(worker):
+    from vllm.config import set_current_vllm_config
+    from vllm.v1.worker.gpu.spec_decode.eagle.utils import load_eagle_model
+
+    runner = worker.model_runner
+    runner.compilation_config.static_forward_context.clear()  # Frees the drafter's layer names.
+    with set_current_vllm_config(worker.vllm_config):
+        runner.drafter.model = drafter = load_eagle_model(runner.model, worker.vllm_config)
+    return drafter.lm_head is runner.model.lm_head, checks.drafter_tensors(worker)
+
+
+def load_again(llm):
+    return llm.collective_rpc(load_as_the_v2_runner_does)[0]
+
+
+@both_models
+def test_sharing_in_the_v2_runner(checkpoint, name):
+    """That runner needs a GPU, but its loader does not."""
+    settings = {"draft_head": "int4"}
+    shared, tensors = checks.run(load_again, checkpoint(name), drafts=1, settings=settings)
+    assert shared
+    assert {key for key, (_, shape) in tensors.items() if shape[0] in (300, 320)} == {
+        f"draft_head.{part}" for part in ("weight", "scale", "token_ids")
+    }

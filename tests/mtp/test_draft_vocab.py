@@ -47,6 +47,10 @@ def test_ways_of_saving(read, save):
     assert read(save(RECORDS)) == ["naïve 文字", "b\nc"]
 
 
+def test_empty_cell(read):
+    assert read('{"text": null}\n{"text": "a"}') == ["", "a"]
+
+
 def test_chat_messages(read):
     messages = [
         {"role": "user", "content": [{"type": "image_url"}, {"type": "text", "text": "look"}]},

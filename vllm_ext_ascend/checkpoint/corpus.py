@@ -94,6 +94,8 @@ def _record(line: str, place: str) -> str:
     text, messages = fields.get("text"), fields.get("messages")
     if isinstance(messages, list) and all(isinstance(m, dict) and "role" in m for m in messages):
         text = "\n".join(part for message in messages for part in _message(message, place))
+    elif text is None and "text" in fields:  # An empty cell of an exported table.
+        text = ""
     elif not isinstance(text, str):
         found = f"the keys {', '.join(fields)}" if fields else "no keys"
         raise InputError(f"{place}, has {found}, but no text and no list of messages; {_FORMS}")

@@ -24,8 +24,10 @@ class Inventory:
     def add(self, name: str, shape: Sequence[int], floats: bool) -> None:
         """Packed weights and scales have their method's shapes, which vLLM's loaders check."""
         module, _, leaf = name.rpartition(".")
-        expected = self._shapes.get(module)
-        if expected is None or not (leaf == "weight" or (self._quantized and len(expected) == 2)):
+        expected = self._shapes.get(module, ())
+        # A method may add tensors to a projection, or to the attention for its cache.
+        methods_own = self._quantized and leaf != "weight" and len(expected) != 1
+        if not (methods_own or (expected and leaf == "weight")):
             raise InputError(f"{name} is surplus: the drafter has no such tensor; {RESTORE}")
         if leaf == "weight" and floats and tuple(shape) != expected:
             raise InputError(f"{name} has shape {tuple(shape)}, not {expected}; {RESTORE}")

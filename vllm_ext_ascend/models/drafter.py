@@ -1,6 +1,6 @@
 """What the MTP drafters share: checked loading, the target's tables, and the cheaper head."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,8 +14,7 @@ from vllm_ext_ascend.head import draft_spec
 from vllm_ext_ascend.head.draft import DraftHead, Int4DraftHead
 from vllm_ext_ascend.logs import logger
 from vllm_ext_ascend.models.targets import target_of
-
-Weights = Iterable[tuple[str, torch.Tensor]]
+from vllm_ext_ascend.quantization.loading import Weights
 
 
 class Borrowed(nn.Module):

@@ -3,7 +3,7 @@
 import functools
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,8 +14,8 @@ from vllm.platforms import current_platform
 
 from vllm_ext_ascend.compat import rebound
 from vllm_ext_ascend.models.longcat_moe import LongcatMoe
+from vllm_ext_ascend.quantization.loading import Weights
 
-Weights = Iterable[tuple[str, torch.Tensor]]
 PACKED_MODULES = {
     "fused_qkv_a_proj": ["q_a_proj", "kv_a_proj_with_mqa"],
     "gate_up_proj": ["gate_proj", "up_proj"],

@@ -7,6 +7,11 @@ __version__ = "0.1.0"
 
 def register() -> None:
     """Add the plugin to vLLM. Every vLLM process calls this, possibly more than once."""
+    from vllm_ext_ascend import compat, unsupported
+
+    if compat.vllm_line() not in compat.SUPPORTED:
+        unsupported.install()
+        return
     from vllm_ext_ascend import hooks
     from vllm_ext_ascend.choice import sampler
     from vllm_ext_ascend.models.wemm import hooks as wemm_hooks

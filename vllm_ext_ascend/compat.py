@@ -1,11 +1,53 @@
-"""What depends on vLLM's version: the names that the plugin wraps or rebinds."""
+"""What depends on vLLM's version, and the tools that wrap or rebind its names."""
 
 import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator
+from importlib import import_module, metadata
 from types import ModuleType
 from typing import Any
+
+from vllm_ext_ascend.errors import InputError
+
+SUPPORTED = ("0.30", "0.35")
+
+
+@functools.cache
+def vllm_line() -> str:
+    """Return the installed vLLM's release line, such as 0.30, if possible without importing it."""
+    try:
+        version = metadata.version("vllm")
+    except metadata.PackageNotFoundError:  # A build under another name.
+        version = import_module("vllm").__version__
+    return ".".join(version.split(".")[:2])
+
+
+def require_supported(feature: str) -> None:
+    if vllm_line() not in SUPPORTED:
+        raise InputError(
+            f"{feature} cannot work on vLLM {vllm_line()}; install vLLM {' or '.join(SUPPORTED)}"
+        )
+
+
+def has_v1_sampler() -> bool:
+    return vllm_line() == "0.30"
+
+
+def scales_latent_norms() -> bool:
+    """Whether upstream's LongCat-Flash scales them itself as they load."""
+    return vllm_line() != "0.30"
+
+
+def load_chat_template(template: str | None) -> str | None:
+    home = "entrypoints" if vllm_line() == "0.30" else "renderers"
+    return import_module(f"vllm.{home}.chat_utils").load_chat_template(template)
+
+
+def qwen3_5_class() -> Any:
+    """From 0.35 on, each kind of device has classes of its own."""
+    home = "model_executor.models" if vllm_line() == "0.30" else "models"
+    return import_module(f"vllm.{home}.qwen3_5").Qwen3_5ForConditionalGeneration
 
 
 def wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
@@ -23,7 +65,7 @@ def wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
 def rebound(module: ModuleType, **replacements: object) -> Iterator[None]:
     """Make an upstream constructor build other classes, since it takes none as arguments."""
     if gone := [name for name in replacements if not hasattr(module, name)]:
-        raise RuntimeError(f"{module.__name__} no longer has {gone[0]}; install vLLM 0.30")
+        raise RuntimeError(f"{module.__name__} no longer has {gone[0]}; reinstall vLLM")
     originals = {name: getattr(module, name) for name in replacements}
     vars(module).update(replacements)
     try:

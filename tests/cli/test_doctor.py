@@ -1,12 +1,14 @@
 import dataclasses
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+from packaging.specifiers import SpecifierSet
 
 from tests.support import npu_double
 from vllm_ext_ascend import ops
@@ -108,5 +110,7 @@ def test_versions(versions, device, misfit):
 
 
 def test_the_supported_vllm_is_the_one_that_setup_names():
-    setup = Path(__file__).parents[2] / "setup.py"
-    assert f'"vllm{_versions.SUPPORTED["vllm"]}"' in setup.read_text()
+    setup = (Path(__file__).parents[2] / "setup.py").read_text()
+    (named,) = map(SpecifierSet, re.findall(r'"cuda": \["vllm(.+)"\]', setup))
+    for version in (f"0.{minor}.0" for minor in range(28, 38)):
+        assert (version in named) == (not list(_versions.misfits({"vllm": version}, "cuda")))

@@ -5,6 +5,7 @@ import json
 import torch
 import transformers
 from torch.nn.functional import linear, silu
+from transformers.models.longcat_flash.modeling_longcat_flash import LongcatFlashExperts
 
 from tests.support import oracle
 
@@ -23,21 +24,23 @@ class Reference:
         self.target, report = getattr(transformers, config.architectures[0]).from_pretrained(
             None,
             config=config,
-            state_dict=tensors | self._identity_experts(),
+            state_dict=tensors | self._identity_experts(config),
             dtype=torch.float32,
             attn_implementation="eager",
             output_loading_info=True,
         )
         assert not report["missing_keys"]
 
-    def _identity_experts(self):
-        """Transformers wants gate and up tensors for them, and never reads these."""
-        real = self.config.get("n_routed_experts", 0)
+    def _identity_experts(self, config):
+        """Older Transformers wants gate and up tensors for them, and never reads these."""
+        if not self.longcat:
+            return {}
+        real, wanted = config.n_routed_experts, len(LongcatFlashExperts(config).gate_up_proj)
         return {
             name.replace(".experts.0.", f".experts.{real + index}."): tensor
             for name, tensor in self.tensors.items()
             if ".experts.0." in name and "down_proj" not in name
-            for index in range(self.config.get("zero_expert_num", 0))
+            for index in range(wanted - real)
         }
 
     @torch.no_grad()

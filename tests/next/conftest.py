@@ -15,6 +15,9 @@ from tests.wemm.conftest import dense, published  # noqa: F401
 
 
 def _job_on_ascend(npu, job, *arguments):
+    import vllm_ascend
+
+    vllm_ascend.register_model()
     return job(ascend, *arguments)
 
 

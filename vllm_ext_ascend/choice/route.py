@@ -12,7 +12,6 @@ from jinja2 import TemplateError
 from starlette.datastructures import State
 from starlette.types import Message
 from vllm.engine.protocol import EngineClient
-from vllm.entrypoints.chat_utils import load_chat_template
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.entrypoints.serve.utils.api_utils import (
     load_aware_call,
@@ -25,6 +24,7 @@ from vllm.renderers.hf import resolve_chat_template
 from vllm_ext_ascend.choice.prompt import ChatPrompt, option_labels
 from vllm_ext_ascend.choice.protocol import ChoiceRequest, ChoiceResponse
 from vllm_ext_ascend.choice.serving import Chooser
+from vllm_ext_ascend.compat import load_chat_template, require_supported
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.head import spec
 from vllm_ext_ascend.logs import logger
@@ -82,6 +82,7 @@ class ChoicePlugin:
     required_tasks = ("generate",)
 
     def attach_router(self, app: FastAPI) -> None:
+        require_supported("/v1/choice")
         # Both of the plugin's names may be in VLLM_PLUGINS.
         if not hasattr(app.state, "ext_ascend_chooser"):
             app.state.ext_ascend_chooser = "the server is still starting"

@@ -7,19 +7,18 @@ the two kinds of result.
 
 import functools
 from collections.abc import Callable
-from importlib import util
 from typing import Any
 
 import torch
 from vllm import envs
 
-from vllm_ext_ascend.compat import wrap
+from vllm_ext_ascend.compat import has_v1_sampler, wrap
 
 
 @functools.cache
 def install() -> None:
     """Act only where the route can load: when VLLM_PLUGINS names this plugin."""
-    if envs.VLLM_PLUGINS is None or not util.find_spec("vllm.v1.sample.sampler"):
+    if envs.VLLM_PLUGINS is None or not has_v1_sampler():
         return
     from vllm.v1.sample.sampler import Sampler
 

@@ -8,8 +8,9 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from vllm_ext_ascend import __version__
+from vllm_ext_ascend.compat import SUPPORTED
 
-SUPPORTED = {"torch": ">=2.10", "vllm": ">=0.30.0,<0.31"}
+_NEEDED = {"torch": ">=2.10"}
 _ON_CUDA = {"triton": ">=3.6"}
 _PACKAGES = ("torch", "transformers", "vllm", "triton", "vllm-ascend", "torch-npu", "triton-ascend")
 # Each Ascend package, the one that it extends, and how many parts of their versions must agree.
@@ -26,10 +27,12 @@ def installed() -> dict[str, str]:
 
 def misfits(versions: Mapping[str, str], device_type: str) -> Iterator[str]:
     """The kernels need no vLLM, so its absence is no fault."""
-    for name, wanted in (SUPPORTED | (_ON_CUDA if device_type == "cuda" else {})).items():
+    for name, wanted in (_NEEDED | (_ON_CUDA if device_type == "cuda" else {})).items():
         # Vendors' images carry builds such as 2.10.0a0.
         if name in versions and Version(versions[name]).base_version not in SpecifierSet(wanted):
             yield f"{name} {versions[name]} is not supported; install {name}{wanted}"
+    if "vllm" in versions and ".".join(versions["vllm"].split(".")[:2]) not in SUPPORTED:
+        yield f"vllm {versions['vllm']} is not supported; install vllm {' or '.join(SUPPORTED)}"
     for extension, base, parts in _PAIRS:
         if extension in versions and base in versions:
             theirs, ours = (Version(versions[n]).release[:parts] for n in (extension, base))

@@ -8,7 +8,7 @@ import sys
 from importlib import metadata, util
 from typing import Any, NoReturn
 
-from vllm_ext_ascend import settings
+from vllm_ext_ascend import compat, settings
 from vllm_ext_ascend.checkpoint.layout import declared_quantization
 from vllm_ext_ascend.cli._arguments import Commands
 from vllm_ext_ascend.cli._detect import detect
@@ -39,6 +39,7 @@ def add_to(commands: Commands) -> None:
 def run(arguments: argparse.Namespace) -> None:
     if util.find_spec("vllm") is None:
         raise InputError("vLLM is not installed; install this package's cuda or npu extra")
+    compat.require_supported("`vllm-ext-ascend serve`")
     options = list(arguments.vllm_options)
     overrides = _read_overrides(arguments.hf_overrides, options)
     found = detect(arguments.model, _value(options, "--revision"))

@@ -52,8 +52,8 @@ class Int4DraftHead(DraftHead):
         rows = len(self.weight)
         self.weight.data = torch.zeros(rows, width // 2, dtype=torch.uint8)
         self.scale: torch.Tensor
-        self.register_buffer("scale", torch.zeros(rows, width // GROUP_SIZE, dtype=torch.bfloat16))
-        ops.backend_for(self.weight.device)
+        self.register_buffer("scale", torch.empty(rows, width // GROUP_SIZE, dtype=torch.bfloat16))
+        ops.backend_for(self.weight.device).check(dtype)
 
     def forward(self, hidden: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
         return ops.linear(hidden.to(dtype or hidden.dtype), self.weight, self.scale, int4=True)

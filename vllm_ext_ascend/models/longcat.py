@@ -12,7 +12,7 @@ from vllm.model_executor.models import longcat_flash as upstream
 from vllm.model_executor.models.utils import AutoWeightsLoader, WeightsMapper, extract_layer_index
 from vllm.platforms import current_platform
 
-from vllm_ext_ascend.compat import rebound
+from vllm_ext_ascend.compat import rebound, scales_latent_norms
 from vllm_ext_ascend.models.longcat_moe import LongcatMoe
 from vllm_ext_ascend.quantization.loading import Weights
 
@@ -37,6 +37,9 @@ def fusions(*mlps: str) -> WeightsMapper:
 
 def scale_latent_norms(weights: Weights, config: Any) -> Iterator[tuple[str, torch.Tensor]]:
     """Scale each tensor on its way in: once, in any order of shards and on every reload."""
+    if scales_latent_norms():
+        yield from weights
+        return
     scaled = {
         "q_a_layernorm.weight": config.mla_scale_q_lora,
         "kv_a_layernorm.weight": config.mla_scale_kv_lora,

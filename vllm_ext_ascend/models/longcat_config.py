@@ -23,7 +23,9 @@ def prepare(config: VllmConfig) -> None:
         )
     # Transformers counts a layer's two attentions apart, and assumes 56 where the key is absent.
     layers = getattr(hf_config, "num_layers", None)
-    if layers and getattr(hf_config, "num_hidden_layers", None) != layers:
+    # From Transformers 5.18 on it is a property, and setting it would halve num_layers.
+    derived = isinstance(getattr(type(hf_config), "num_hidden_layers", None), property)
+    if layers and not derived and getattr(hf_config, "num_hidden_layers", None) != layers:
         hf_config.num_hidden_layers = layers
         model.model_arch_config = model.get_model_arch_config()
     if current_platform.is_cuda_alike():

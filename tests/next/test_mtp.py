@@ -1,0 +1,69 @@
+"""The MTP classes, loaded as 0.35's model runner loads them."""
+
+import functools
+
+import pytest
+import torch
+
+from tests.mtp import test_on_ascend as on_ascend
+from tests.mtp.reference import Reference
+from tests.support import ascend
+from vllm_ext_ascend.checkpoint.draft_vocab import write_draft_vocab
+from vllm_ext_ascend.checkpoint.hub import load_tokenizer
+
+TOKENS = on_ascend.TOKENS
+KEPT = list(range(0, 300, 3))
+
+
+def plain_experts(block, hidden_states, router_logits):
+    """Stands for the expert kernels, on the block's own weights."""
+    shared, weights = 0, router_logits.clamp(min=0)
+    if hasattr(block, "gate"):  # Qwen3-Next, which sends each token to all experts here.
+        shared, weights = (
+            block.shared_expert(hidden_states),
+            block.gate(hidden_states)[0].softmax(-1),
+        )
+    routed = block.experts.routed_experts
+    gate, up = torch.einsum("th,eih->tei", hidden_states, routed.w13_weight).chunk(2, -1)
+    inner = torch.nn.functional.silu(gate) * up * weights[..., None]
+    return shared + torch.einsum("tei,ehi->th", inner, routed.w2_weight)
+
+
+def target_and_draft_logits(platform, folder, settings):
+    from vllm.forward_context import set_forward_context
+    from vllm.v1.worker.gpu.spec_decode.eagle.utils import load_eagle_model
+
+    options = {"dtype": "float32", "hf_overrides": {"ext_ascend": settings}, **on_ascend.MTP}
+    with platform.configured(folder, enable_prefix_caching=False, **options) as config:
+        if platform is ascend:  # Keep the experts' weights in the layout that they load in.
+            from vllm_ascend.ops.fused_moe import routed_experts
+
+            method = routed_experts.AscendUnquantizedFusedMoEMethod
+            method.process_weights_after_loading = lambda *_: None
+        target = (on_ascend.load if platform is ascend else platform.load_model)(config)
+        drafter = load_eagle_model(target, config)
+        for model in (target, drafter):
+            on_ascend.use_plain_attention(model)
+            for block in model.modules():
+                if hasattr(block, "experts"):
+                    block.experts.forward = functools.partial(plain_experts, block)
+        positions = torch.arange(len(TOKENS) - 1)
+        with torch.inference_mode(), set_forward_context(None, config, num_tokens=len(positions)):
+            hidden = target(torch.tensor(TOKENS[:-1]), positions)
+            logits = target.compute_logits(hidden)
+            output = drafter(torch.tensor(TOKENS[1:]), positions, hidden)
+            classes = [type(model).__module__ for model in (target, drafter)]
+            return logits, drafter.compute_logits(output[-1:])[0], classes
+
+
+@pytest.mark.parametrize("name", on_ascend.VARIANTS)
+def test_target_and_drafter(run, checkpoint, tmp_path, name):
+    folder, file = checkpoint(name, **on_ascend.VARIANTS[name]), tmp_path / "vocab.safetensors"
+    write_draft_vocab(file, KEPT, 300, load_tokenizer(folder))
+    logits, draft, classes = run(target_and_draft_logits, folder, {"draft_vocab": str(file)})
+    assert all(module.startswith("vllm_ext_ascend.") for module in classes)
+    reference = Reference(folder)
+    torch.testing.assert_close(logits, reference.logits(TOKENS[:-1]), atol=2e-4, rtol=0)
+    expected = torch.full((300,), -torch.inf)
+    expected[KEPT] = reference.draft_logits(TOKENS, [0])[0, KEPT]
+    torch.testing.assert_close(draft, expected, atol=2e-4, rtol=0)

@@ -1,0 +1,38 @@
+"""On a vLLM of another version: leave stock models alone, and refuse the plugin's features."""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+from vllm_ext_ascend import compat, settings
+from vllm_ext_ascend.constants import METHOD
+from vllm_ext_ascend.logs import logger
+
+_WARNED = "EXT_ASCEND_VERSION_WARNED"  # In the environment, so that workers stay quiet.
+
+
+@functools.cache
+def install() -> None:
+    if _WARNED not in os.environ:
+        os.environ[_WARNED] = "1"
+        supported = " and ".join(compat.SUPPORTED)
+        logger.warning("vllm-ext-ascend is off: it supports vLLM %s only", supported)
+    from vllm.engine.arg_utils import EngineArgs
+
+    if hasattr(EngineArgs, "create_model_config"):
+        compat.wrap(EngineArgs, "create_model_config", _refuse_features)
+
+
+def _refuse_features(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    try:
+        model = original(*args, **kwargs)
+    except ValueError as error:  # vLLM does not know these names.
+        for name in (METHOD, "WeMMEmbedding"):
+            if name in str(error):
+                compat.require_supported(name)
+        raise
+    asked = settings.parse(getattr(model.hf_config, settings.KEY, None), model.model)
+    if asked != settings.Settings():
+        compat.require_supported(f"The {settings.KEY} setting")
+    return model

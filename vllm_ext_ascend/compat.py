@@ -34,6 +34,10 @@ def has_v1_sampler() -> bool:
     return vllm_line() == "0.30"
 
 
+def takes_cpu_patches() -> bool:
+    return vllm_line() == "0.30"
+
+
 def scales_latent_norms() -> bool:
     """Whether upstream's LongCat-Flash scales them itself as they load."""
     return vllm_line() != "0.30"

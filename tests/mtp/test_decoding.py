@@ -124,6 +124,6 @@ def test_sharing_in_the_v2_runner(checkpoint, name):
     settings = {"draft_head": "int4"}
     shared, tensors = checks.run(load_again, checkpoint(name), drafts=1, settings=settings)
     assert shared
-    assert {key for key, (_, shape) in tensors.items() if shape[0] in (300, 320)} == {
+    assert {key for key, (_, shape) in tensors.items() if {300, 320} & set(shape[:1])} == {
         f"draft_head.{part}" for part in ("weight", "scale", "token_ids")
     }

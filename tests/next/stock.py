@@ -5,7 +5,6 @@ import sys
 import torch
 
 from tests.support import engine
-from vllm_ext_ascend import cpu_patches
 
 
 def run(job, *arguments, env=None):
@@ -18,7 +17,6 @@ def _without_kernels(job, arguments):
 
     triton_utils.HAS_TRITON = True  # Or the CPU platform refuses to start.
     UnquantizedFusedMoEMethod.process_weights_after_loading = lambda *_: None
-    cpu_patches.pending = lambda _: []  # They mend kernels that do not run here.
     torch._dynamo.config.disable = True
     return job(sys.modules[__name__], *arguments)
 

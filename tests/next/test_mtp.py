@@ -7,7 +7,9 @@ import torch
 
 from tests.mtp import test_on_ascend as on_ascend
 from tests.mtp.reference import Reference
+from tests.next import stock
 from tests.support import ascend
+from tests.support.engine import EngineError
 from vllm_ext_ascend.checkpoint.draft_vocab import write_draft_vocab
 from vllm_ext_ascend.checkpoint.hub import load_tokenizer
 
@@ -33,6 +35,9 @@ def target_and_draft_logits(platform, folder, settings):
     from vllm.forward_context import set_forward_context
     from vllm.v1.worker.gpu.spec_decode.eagle.utils import load_eagle_model
 
+    from vllm_ext_ascend.models import startup
+
+    startup._check_cpu_engine = lambda *_: None  # Its faults are in kernels that do not run here.
     options = {"dtype": "float32", "hf_overrides": {"ext_ascend": settings}, **on_ascend.MTP}
     with platform.configured(folder, enable_prefix_caching=False, **options) as config:
         if platform is ascend:  # Keep the experts' weights in the layout that they load in.
@@ -67,3 +72,13 @@ def test_target_and_drafter(run, checkpoint, tmp_path, name):
     expected = torch.full((300,), -torch.inf)
     expected[KEPT] = reference.draft_logits(TOKENS, [0])[0, KEPT]
     torch.testing.assert_close(draft, expected, atol=2e-4, rtol=0)
+
+
+def configure(platform, folder):
+    with platform.configured(folder):
+        pass
+
+
+def test_longcat_is_refused_on_a_cpu(checkpoint):
+    with pytest.raises(EngineError, match=r"on a CPU needs a patched vLLM 0\.30"):
+        stock.run(configure, checkpoint("longcat"))

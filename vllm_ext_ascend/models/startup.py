@@ -5,7 +5,7 @@ from pathlib import Path
 from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 
-from vllm_ext_ascend import cpu_patches
+from vllm_ext_ascend import compat, cpu_patches
 from vllm_ext_ascend.checkpoint.mtp_tensors import inventory
 from vllm_ext_ascend.checkpoint.shards import FLOATS, Checkpoint
 from vllm_ext_ascend.errors import InputError
@@ -28,7 +28,7 @@ def prepare(config: VllmConfig) -> None:
     if mtp and architecture in CLASSES:
         _check_mtp_tensors(config)
     if current_platform.is_cpu() and (mtp or longcat):
-        _check_cpu_engine(config, "MTP" if mtp else "LongCat-Flash")
+        _check_cpu_engine(config, longcat)
 
 
 def _check_mtp_tensors(config: VllmConfig) -> None:
@@ -47,10 +47,15 @@ def _check_mtp_tensors(config: VllmConfig) -> None:
     tensors.check_complete()
 
 
-def _check_cpu_engine(config: VllmConfig, feature: str) -> None:
+def _check_cpu_engine(config: VllmConfig, longcat: bool) -> None:
     from vllm.triton_utils import HAS_TRITON
 
+    if not compat.takes_cpu_patches():
+        if longcat:  # The fault of strided-rotary.diff is still there.
+            raise InputError("LongCat-Flash on a CPU needs a patched vLLM 0.30; install that")
+        return
     if names := cpu_patches.pending(cpu_patches.engine_root()):
+        feature = "MTP" if uses_mtp(config) else "LongCat-Flash"
         raise InputError(
             f"{feature} needs mends to vLLM's CPU backend ({', '.join(names)}); "
             f"run `{cpu_patches.COMMAND}`"

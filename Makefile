@@ -6,7 +6,7 @@ READY := .venv/.ready
 VENDOR := .venv/vendor/.ready
 NEXT := .venv-next
 
-.PHONY: setup demo test test-install test-next lint bench lock
+.PHONY: setup demo test test-install test-next lint bench chart lock
 
 setup: $(READY) $(VENDOR)
 
@@ -21,8 +21,9 @@ $(VENDOR): $(READY) scripts/fetch_vendor.py requirements/vendor.txt
 demo: setup
 	$(BIN)/python -m examples.demo
 
+# Starting an engine takes one core, so two files run at a time.
 test: setup
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 test-install: setup
 	$(BIN)/pytest tests/install
@@ -46,6 +47,9 @@ lint: setup
 
 bench: setup
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
+
+chart: setup
+	$(BIN)/uv run --quiet --isolated --no-project --with matplotlib python -m benchmarks.chart
 
 lock: setup
 	$(BIN)/uv pip compile requirements/cpu.in --override requirements/overrides.in \

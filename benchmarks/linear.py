@@ -64,7 +64,7 @@ def measure(form: Form, device: torch.device, shares: list[list[str]]) -> Iterat
             f"{form.value} {rows} × {columns}",
             tokens,
             ops.backend_for(x.device).route(form, tokens, rows, columns, dtype).name,
-            *(f"{1e3 * time:.3g}" for time in seconds.values()),
+            *(f"{1e3 * time:.{3 if time < 1 else 4}g}" for time in seconds.values()),
             f"{speed:.2f}×",
             verdict(speed, target) if target else "none",
         ]

@@ -12,6 +12,7 @@ from vllm_ext_ascend.ops.backends import Backend
 from vllm_ext_ascend.ops.routes import MANY
 
 CPU = torch.device("cpu")
+AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 
 
@@ -82,6 +83,7 @@ SUBJECTS = [
     pytest.param((_cpu, cpu_build.NATIVE, MANY), id="cpu-fused"),
     pytest.param((_cpu, cpu_build.NATIVE, 1), id="cpu-expanded"),
     pytest.param((_cpu, (), MANY), id="cpu-baseline"),
+    *([pytest.param((_cpu, ("-march=haswell",), MANY), id="cpu-avx2")] if AVX512 else []),
     pytest.param((_interpreter,), id="triton-interpreter"),
     *(pytest.param((_double, chip), id=f"double-{chip}") for chip in npu_double.SOC_VERSIONS),
     pytest.param((_device, "cuda"), id="cuda", marks=pytest.mark.cuda),

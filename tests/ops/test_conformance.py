@@ -55,6 +55,7 @@ def test_every_nibble_is_exact_in_every_column(subject, tokens, columns, dtype):
         (3, 49, 4304),
         (7, 56, 320),
         (17, 97, 272),
+        (70, 601, 48),
         (530, 7, 48),
         (1030, 9, 528),
     ],

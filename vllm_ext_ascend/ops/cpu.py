@@ -13,15 +13,16 @@ from vllm_ext_ascend.ops import cpu_build
 from vllm_ext_ascend.ops.formats import Form
 from vllm_ext_ascend.ops.routes import FLOATS, MANY, Route
 
-# The fused kernels are 256 bits wide and match any GEMM that is. On other CPUs, torch's GEMM
-# (AVX-512, AMX, NEON) is expected to repay an expansion from about this many tokens on.
+# The fused kernels match a float32 GEMM on AVX2 and AVX-512. Where torch's GEMM has BF16, AMX or
+# NEON instructions, it is expected to repay an expansion from about this many tokens on.
 _EXPAND_FROM = 64
 _EXPANDED_WEIGHTS = 2**21
 
 
 def routes(device: torch.device) -> list[Route]:
-    avx2_at_most = torch.backends.cpu.get_cpu_capability() == "AVX2"
-    return routes_of(cpu_build.build(), MANY if avx2_at_most else _EXPAND_FROM)
+    tuned = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    always_fused = tuned and not torch.cpu._is_avx512_bf16_supported()
+    return routes_of(cpu_build.build(), MANY if always_fused else _EXPAND_FROM)
 
 
 def routes_of(path: Path, expand_from: int) -> list[Route]:

@@ -12,14 +12,21 @@ namespace {
 // Up to this many tokens, weights go from memory through registers straight into the sums.
 constexpr int64_t kStreamTokens = 10;
 // Beyond it, a panel of weights is decoded into L2 once and meets every tile of tokens there.
-// A tile's 6 x 16 sums fill 12 of AVX2's 16 registers, and its 256 x 16 inputs half of L1.
-constexpr int64_t kTileRows = 6, kTileTokens = 16;
-constexpr int64_t kPanelRows = 48, kPanelColumns = 256, kPanelTokens = 512;
+// The sums of one step fill three quarters of the registers.
+#ifdef __AVX512F__
+using Wide = float __attribute__((vector_size(64)));
+constexpr int64_t kTileRows = 8, kTilesAtOnce = 3, kPanelRows = 144;
+#else
+using Wide = Floats;
+constexpr int64_t kTileRows = 6, kTilesAtOnce = 1, kPanelRows = 48;
+#endif
+constexpr int64_t kTileTokens = 16, kPanelColumns = 256, kPanelTokens = 512;
+constexpr int64_t kWideLanes = sizeof(Wide) / sizeof(float);
 
 struct Scratch {
-  explicit Scratch(int64_t floats) : vectors(new Floats[ceil_div(floats, kLanes)]) {}
+  explicit Scratch(int64_t floats) : vectors(new Wide[ceil_div(floats, kWideLanes)]) {}
   float* data() const { return reinterpret_cast<float*>(vectors.get()); }
-  std::unique_ptr<Floats[]> vectors;
+  std::unique_ptr<Wide[]> vectors;
 };
 
 template <class Matrix, class Real>
@@ -112,35 +119,48 @@ struct Product {
     }
   }
 
-  static void multiply_tile(const float* panel, const float* tile, int64_t columns, float* total) {
-    Floats sums[kTileRows][2] = {};
+  // Adds kTileRows rows of the panel, times the first Tiles of the tiles left, to their totals.
+  template <int Tiles = kTilesAtOnce>
+  void multiply_tiles(const float* panel, const float* tile, int64_t left, int64_t columns,
+                      float* total) const {
+    if constexpr (Tiles > 1)
+      if (left < Tiles) return multiply_tiles<Tiles - 1>(panel, tile, left, columns, total);
+    constexpr int parts = kTileTokens / kWideLanes, vectors = Tiles * parts;
+    const auto at = [](auto* first, int64_t tile_size, int v) __attribute__((always_inline)) {
+      return first + v / parts * tile_size * kTileTokens + v % parts * kWideLanes;
+    };
+    Wide sums[kTileRows][vectors] = {};
     _Pragma("GCC unroll 4") for (int64_t k = 0; k < columns; ++k) {
-      const Floats low = load<Floats>(tile + k * kTileTokens);
-      const Floats high = load<Floats>(tile + k * kTileTokens + kLanes);
-      UNROLL for (int r = 0; r < kTileRows; ++r) {
-        const Floats weight = splat(panel[r * kPanelColumns + k]);
-        sums[r][0] += weight * low;
-        sums[r][1] += weight * high;
+      Wide inputs[vectors];
+      UNROLL for (int v = 0; v < vectors; ++v)
+        inputs[v] = load<Wide>(at(tile + k * kTileTokens, width, v));
+      UNROLL for (int r = 0; r < kTileRows; ++r)
+        UNROLL for (int v = 0; v < vectors; ++v)
+          sums[r][v] += panel[r * kPanelColumns + k] * inputs[v];
+    }
+    UNROLL for (int r = 0; r < kTileRows; ++r) {
+      UNROLL for (int v = 0; v < vectors; ++v) {
+        float* to = at(total + r * kTileTokens, kPanelRows, v);
+        store(to, load<Wide>(to) + sums[r][v]);
       }
     }
-    UNROLL for (int i = 0; i < 2 * kTileRows; ++i)
-      store(total + i * kLanes, load<Floats>(total + i * kLanes) + sums[i / 2][i % 2]);
   }
 
-  // Computes up to kPanelRows outputs, from row `first` on, for `count` tokens from `token` on.
-  void panel_rows(const float* tiles, int64_t token, int64_t count, int64_t first) const {
+  // Computes `rows` outputs, from row `first` on, for `count` tokens from `token` on.
+  void panel_rows(const float* tiles, int64_t token, int64_t count, int64_t first,
+                  int64_t rows) const {
     alignas(64) float panel[kPanelRows * kPanelColumns];
     alignas(64) float totals[kPanelTokens / kTileTokens][kPanelRows][kTileTokens];
     const int64_t tile_count = ceil_div(count, kTileTokens);
-    const int64_t rows = std::min(kPanelRows, w.rows - first);
     std::memset(totals, 0, tile_count * sizeof totals[0]);
     for (int64_t start = 0; start < width; start += kPanelColumns) {
       const int64_t end = std::min(start + kPanelColumns, width);
       decode_panel(first, ceil_div(rows, kTileRows) * kTileRows, start, end, panel);
-      for (int64_t i = 0; i < tile_count; ++i) {
+      for (int64_t i = 0; i < tile_count; i += kTilesAtOnce) {
         const float* tile = tiles + (i * width + start) * kTileTokens;
+        const int64_t left = tile_count - i;
         for (int64_t r = 0; r < rows; r += kTileRows)
-          multiply_tile(panel + r * kPanelColumns, tile, end - start, totals[i][r]);
+          multiply_tiles(panel + r * kPanelColumns, tile, left, end - start, totals[i][r]);
       }
     }
     for (int64_t t = 0; t < count; ++t)
@@ -151,6 +171,9 @@ struct Product {
   void panels() const {
     const int64_t most_tiles = ceil_div(std::min(tokens, kPanelTokens), kTileTokens);
     const Scratch tiles(most_tiles * kTileTokens * width);
+    // Panels are as tall as an equal number for each thread allows.
+    const int64_t panel_count = ceil_div(w.rows, threads * kPanelRows) * threads;
+    const int64_t height = ceil_div(w.rows, panel_count * kTileRows) * kTileRows;
 #pragma omp parallel num_threads(threads)
     for (int64_t token = 0; token < tokens; token += kPanelTokens) {
       const int64_t count = std::min(kPanelTokens, tokens - token);
@@ -158,8 +181,8 @@ struct Product {
       for (int64_t t = 0; t < count; t += kTileTokens)
         pack_tile(token + t, tiles.data() + t * width);
 #pragma omp for schedule(dynamic)
-      for (int64_t row = 0; row < w.rows; row += kPanelRows)
-        panel_rows(tiles.data(), token, count, row);
+      for (int64_t row = 0; row < w.rows; row += height)
+        panel_rows(tiles.data(), token, count, row, std::min(height, w.rows - row));
     }
   }
 };

@@ -132,6 +132,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=TARGETS)
     parser.add_argument("--rounds", type=int, choices=range(1, 9), default=3)
+    parser.add_argument("--dtype", choices=("bfloat16", "float32"), default="bfloat16")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as servers:
         work = Path(folder)
@@ -142,13 +143,14 @@ def main() -> None:
             COMPACT: ([COMMAND, "serve", model, "--choice"], PROBE_ENV),
             BOTH: ([COMMAND, "serve", work / "quantized", "--choice"], PROBE_ENV),
         }
+        options = [*server_options(), "--dtype", arguments.dtype]
         urls = {
-            side: servers.enter_context(serving([*command, *server_options()], work / side, env))
+            side: servers.enter_context(serving([*command, *options], work / side, env))
             for side, (command, env) in commands.items()
         }
         asks = {side: ask_ours(url) for side, url in urls.items()}
         asks[STOCK] = ask_stock(urls[STOCK], model)
-        print(f"\nDecisions on {arguments.model}, BF16. {describe(default_device())}\n")
+        print(f"\nDecisions on {arguments.model}, {arguments.dtype}. {describe(default_device())}\n")
         sizes = {side: weight_bytes(url) for side, url in urls.items()}
         compare(asks, sizes, arguments.model, arguments.rounds)
 

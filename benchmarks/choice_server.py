@@ -133,16 +133,18 @@ def main() -> None:
     parser.add_argument("model", choices=TARGETS)
     parser.add_argument("--rounds", type=int, choices=range(1, 9), default=3)
     parser.add_argument("--dtype", choices=("bfloat16", "float32"), default="bfloat16")
+    parser.add_argument("--head-only", action="store_true", help="leave out the quantized server")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as servers:
         work = Path(folder)
         model = save_wide_model(work / "wide") if arguments.model == "wide" else MODEL
-        quantize(model, work / "quantized")
         commands: dict[str, tuple[list[str | Path], dict[str, str]]] = {
             STOCK: stock_command(model),
             COMPACT: ([COMMAND, "serve", model, "--choice"], PROBE_ENV),
-            BOTH: ([COMMAND, "serve", work / "quantized", "--choice"], PROBE_ENV),
         }
+        if not arguments.head_only:
+            quantize(model, work / "quantized")
+            commands[BOTH] = ([COMMAND, "serve", work / "quantized", "--choice"], PROBE_ENV)
         options = [*server_options(), "--dtype", arguments.dtype]
         urls = {
             side: servers.enter_context(serving([*command, *options], work / side, env))

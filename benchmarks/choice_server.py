@@ -121,7 +121,7 @@ def compare(asks: dict[str, Ask], sizes: dict[str, int], name: str, rounds: int)
         gaps = (alone - answers[side, 32][: len(alone)], alone - answers[STOCK, 1])
         memory = (size, sizes[STOCK] - size)
         summary.append(
-            [side, *(f"{n / 2**20:.0f}" for n in memory), *(f"{abs(g).max():.4f}" for g in gaps)]
+            [side, *(round(n / 2**20) for n in memory), *(f"{abs(g).max():.4f}" for g in gaps)]
         )
     print_table(
         ["Server", "Weights, MiB", "Freed", "Largest gap, alone to batched", "To stock"], summary

@@ -152,7 +152,9 @@ def main() -> None:
         }
         asks = {side: ask_ours(url) for side, url in urls.items()}
         asks[STOCK] = ask_stock(urls[STOCK], model)
-        print(f"\nDecisions on {arguments.model}, {arguments.dtype}. {describe(default_device())}\n")
+        print(
+            f"\nDecisions on {arguments.model}, {arguments.dtype}. {describe(default_device())}\n"
+        )
         sizes = {side: weight_bytes(url) for side, url in urls.items()}
         compare(asks, sizes, arguments.model, arguments.rounds)
 

@@ -31,6 +31,7 @@ def assert_right(logits, folder, dtype="float32"):
         ("phi3", "float32"),
         ("phi", "float32"),
         ("gemma2", "float32"),
+        ("deepseek_v3", "float32"),
         ("qwen3_next", "bfloat16"),
     ],
 )

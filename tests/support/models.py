@@ -97,6 +97,17 @@ def gemma2(folder):
     save(transformers.Gemma2ForCausalLM, config, folder)
 
 
+def deepseek_v3(folder):
+    """Latent attention, then a dense layer and one of routed and shared experts."""
+    shapes = {k: v for k, v in SMALL.items() if k != "head_dim"} | {"num_key_value_heads": 4}
+    experts = {"n_routed_experts": 4, "num_experts_per_tok": 4, "n_group": 1, "topk_group": 1}
+    config = transformers.DeepseekV3Config(
+        **shapes, **experts, moe_intermediate_size=64, first_k_dense_replace=1, q_lora_rank=64
+    )
+    config.topk_method, config.scoring_func = "noaux_tc", "sigmoid"  # Only vLLM reads these.
+    save(transformers.DeepseekV3ForCausalLM, config, folder)
+
+
 def qwen3_next(folder):
     config = transformers.Qwen3NextConfig(**SMALL, **DELTA_NET, **EXPERTS)
     save(transformers.Qwen3NextForCausalLM, config, folder)

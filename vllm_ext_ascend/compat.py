@@ -13,14 +13,19 @@ from vllm_ext_ascend.errors import InputError
 SUPPORTED = ("0.30", "0.35")
 
 
+def release_line(version: str) -> str:
+    """Return 0.30 for 0.30.1+cpu."""
+    return ".".join(version.split(".")[:2])
+
+
 @functools.cache
 def vllm_line() -> str:
-    """Return the installed vLLM's release line, such as 0.30, if possible without importing it."""
+    """Return the installed vLLM's release line, if possible without importing it."""
     try:
         version = metadata.version("vllm")
     except metadata.PackageNotFoundError:  # A build under another name.
         version = import_module("vllm").__version__
-    return ".".join(version.split(".")[:2])
+    return release_line(version)
 
 
 def require_supported(feature: str) -> None:

@@ -13,6 +13,7 @@ from tests.mtp import checks, moe_double
 from tests.mtp.reference import Reference
 from tests.support import ascend, models
 from tests.support.engine import EngineError
+from tests.support.heads import assert_restricted
 from vllm_ext_ascend.checkpoint.draft_vocab import write_draft_vocab
 from vllm_ext_ascend.checkpoint.hub import load_tokenizer
 
@@ -36,17 +37,12 @@ def load(config):
 
 
 def use_plain_attention(model):
-    """Put plain torch in place of the attention and rotary kernels, for one whole prompt."""
-    from vllm.model_executor.layers.attention import Attention
-    from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
+    """Extend the harness's plain attention to the latent kind."""
     from vllm.model_executor.models.deepseek_v2 import DeepseekV2MLAAttention
 
+    ascend.use_plain_attention(model)
     for module in model.modules():
-        if isinstance(module, Attention):
-            module.forward = types.MethodType(ascend._attend, module)
-        elif isinstance(module, RotaryEmbedding):
-            module.forward = module.forward_native
-        elif isinstance(module, DeepseekV2MLAAttention):
+        if isinstance(module, DeepseekV2MLAAttention):
             module.forward = types.MethodType(latent_attention, module)
 
 
@@ -117,7 +113,7 @@ def draft_once(npu, folder, settings):
             logits = drafter.compute_logits(output[-1:])
             token, _ = proposer.compute_draft_token_ids(output[-1:])
         worker = types.SimpleNamespace(model_runner=mock.Mock(model=target, drafter=proposer))
-        return logits[0], token.item(), norms, checks.drafter_tensors(worker)
+        return logits, token.item(), norms, checks.drafter_tensors(worker)
 
 
 @pytest.mark.parametrize("reduced", [False, True], ids=["full head", "draft_vocab"])
@@ -128,10 +124,9 @@ def test_vendor_proposer_and_fused_norms(checkpoint, tmp_path, name, reduced):
     write_draft_vocab(file, kept, 300, load_tokenizer(folder))
     settings = {"draft_vocab": str(file)} if reduced else {}
     logits, token, norms, tensors = ascend.run(draft_once, folder, settings)
-    expected = torch.full((300,), -torch.inf)
-    expected[kept] = Reference(folder).draft_logits(TOKENS, [0])[0, kept]
-    torch.testing.assert_close(logits, expected, atol=2e-4, rtol=0)
-    assert token == expected.argmax()
+    full = Reference(folder).draft_logits(TOKENS, [0])
+    assert_restricted(logits, full, kept, tolerance=2e-4)
+    assert token == kept[full[0, kept].argmax()]
     tables = {key: shape for key, (_, shape) in tensors.items() if "embed" in key or "head" in key}
     tables.pop("model.pre_fc_norm_embedding.weight", None)
     assert tables.pop("own_embedding.weight", None) == ((320, 128) if name == "longcat" else None)

@@ -10,6 +10,7 @@ from tests.mtp.reference import Reference
 from tests.next import stock
 from tests.support import ascend
 from tests.support.engine import EngineError
+from tests.support.heads import assert_restricted
 from vllm_ext_ascend.checkpoint.draft_vocab import write_draft_vocab
 from vllm_ext_ascend.checkpoint.hub import load_tokenizer
 
@@ -58,7 +59,7 @@ def target_and_draft_logits(platform, folder, settings):
             logits = target.compute_logits(hidden)
             output = drafter(torch.tensor(TOKENS[1:]), positions, hidden)
             classes = [type(model).__module__ for model in (target, drafter)]
-            return logits, drafter.compute_logits(output[-1:])[0], classes
+            return logits, drafter.compute_logits(output[-1:]), classes
 
 
 @pytest.mark.parametrize("name", on_ascend.VARIANTS)
@@ -69,9 +70,7 @@ def test_target_and_drafter(run, checkpoint, tmp_path, name):
     assert all(module.startswith("vllm_ext_ascend.") for module in classes)
     reference = Reference(folder)
     torch.testing.assert_close(logits, reference.logits(TOKENS[:-1]), atol=2e-4, rtol=0)
-    expected = torch.full((300,), -torch.inf)
-    expected[KEPT] = reference.draft_logits(TOKENS, [0])[0, KEPT]
-    torch.testing.assert_close(draft, expected, atol=2e-4, rtol=0)
+    assert_restricted(draft, reference.draft_logits(TOKENS, [0]), KEPT, tolerance=2e-4)
 
 
 def configure(platform, folder):

@@ -74,6 +74,15 @@ def load_model(config):
 def next_logits(model, config, prompt):
     """Return the logits after one prompt, for a model of plain attention layers."""
     from vllm.forward_context import set_forward_context
+
+    use_plain_attention(model)
+    with set_forward_context(None, config, num_tokens=len(prompt)):
+        hidden = model(torch.as_tensor(prompt), torch.arange(len(prompt)), None)
+        return model.compute_logits(hidden[-1:])[0].float()
+
+
+def use_plain_attention(model):
+    """Put plain torch in place of the attention and rotary kernels, for one whole prompt."""
     from vllm.model_executor.layers.attention import Attention
     from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 
@@ -82,9 +91,6 @@ def next_logits(model, config, prompt):
             module.forward = types.MethodType(_attend, module)
         elif isinstance(module, RotaryEmbedding):
             module.forward = module.forward_native
-    with set_forward_context(None, config, num_tokens=len(prompt)):
-        hidden = model(torch.as_tensor(prompt), torch.arange(len(prompt)), None)
-        return model.compute_logits(hidden[-1:])[0].float()
 
 
 def _attend(layer, *inputs):

@@ -76,7 +76,7 @@ def test_passages_are_short_and_lose_nothing(tmp_path_factory, runs):
         (" \n", "a.txt", "holds no text"),
         ("ok\ncafé".encode("cp1252"), "a.txt", "line 2, is not UTF-8"),
         ("text".encode("utf-16-le"), "a.txt", "line 1, is not UTF-8"),
-        (gzip.compress(TEXT.encode())[:-9], "a.gz", "truncated"),
+        (gzip.compress(TEXT.encode(), mtime=0)[:-9], "a.gz", "truncated"),
         ('{"text": "a"}\n{"text": "b', "a.txt", "line 2, is not a whole JSON record"),
         ('[\n{"text": "a"}\n]', "a.json", "line 1, is not a whole JSON record"),
         ('{"prompt": "a", "text": 3}', "a", "the keys prompt, text, but no text"),

@@ -6,7 +6,7 @@ READY := .venv/.ready
 VENDOR := .venv/vendor/.ready
 NEXT := .venv-next
 
-.PHONY: setup demo test test-install test-next lint bench chart lock
+.PHONY: setup demo demo-ascend test test-install test-next lint bench chart lock
 
 setup: $(READY) $(VENDOR)
 
@@ -20,6 +20,9 @@ $(VENDOR): $(READY) scripts/fetch_vendor.py requirements/vendor.txt
 
 demo: setup
 	$(BIN)/python -m examples.demo
+
+demo-ascend: setup
+	$(BIN)/python -m examples.demo_ascend
 
 # Starting an engine takes one core, so two files run at a time.
 test: setup

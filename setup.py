@@ -17,7 +17,7 @@ setup(
     packages=find_packages(include=["vllm_ext_ascend*"]),
     package_data={
         "vllm_ext_ascend": ["py.typed", "patches/*.diff"],
-        "vllm_ext_ascend.ops": ["csrc/*"],
+        "": ["csrc/*"],
     },
     # Unpinned: the engine decides these versions, and they differ between Ascend and CUDA.
     install_requires=[
@@ -39,8 +39,8 @@ setup(
             "jev_linear = vllm_ext_ascend:register",
         ],
         "vllm.endpoint_plugins": [
-            "ext_ascend = vllm_ext_ascend.choice.route:ChoicePlugin",
-            "jev_linear = vllm_ext_ascend.choice.route:ChoicePlugin",
+            "ext_ascend = vllm_ext_ascend.decisions.route:ChoicePlugin",
+            "jev_linear = vllm_ext_ascend.decisions.route:ChoicePlugin",
         ],
     },
 )

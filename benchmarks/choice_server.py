@@ -20,8 +20,8 @@ from benchmarks.servers import server_options, stock_command
 from benchmarks.timing import default_device, describe, print_table, verdict
 from examples.probe import PROBE_ENV, weight_bytes
 from examples.server import COMMAND, serving
-from vllm_ext_ascend.checkpoint.quantizer import quantize
-from vllm_ext_ascend.choice.prompt import ChatPrompt, user_text
+from vllm_ext_ascend.decisions.prompt import ChatPrompt, user_text
+from vllm_ext_ascend.quantizer.convert import quantize
 
 Ask = Callable[[Question], list[float]]
 STOCK, COMPACT, BOTH = "stock", "compact head", "compact head + fp8_int4"

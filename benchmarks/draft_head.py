@@ -8,8 +8,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.timing import default_device, describe, print_table
 from vllm_ext_ascend import ops
-from vllm_ext_ascend.checkpoint import token_counts
-from vllm_ext_ascend.ops.quantize import to_int4
+from vllm_ext_ascend.draft import token_counts
+from vllm_ext_ascend.quantizer.rounding import to_int4
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROWS, WINDOW = 10240, 512  # The share of its vocabulary that 32,768 rows are of Qwen3-Next's.

@@ -9,11 +9,11 @@ import transformers
 from torch.nn import functional
 
 from benchmarks.timing import print_table
-from vllm_ext_ascend.checkpoint.layout import Kind, read_layout
-from vllm_ext_ascend.checkpoint.quantizer import quantize
-from vllm_ext_ascend.checkpoint.shards import Checkpoint
+from vllm_ext_ascend.files.shards import Checkpoint
 from vllm_ext_ascend.ops.int8 import VARIABLE, to_int8
 from vllm_ext_ascend.ops.reference import decode_fp8, decode_int4, decode_int8
+from vllm_ext_ascend.quantizer.convert import quantize
+from vllm_ext_ascend.weights.fp8_int4 import Kind, read_layout
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 PROSE = Path(__file__).parent.parent / "LICENSE"

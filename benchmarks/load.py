@@ -24,7 +24,7 @@ from benchmarks.questions import load_questions
 from benchmarks.timing import default_device, describe, print_table
 from examples.server import COMMAND, serving
 from tests.support import models, wemm
-from vllm_ext_ascend.checkpoint.quantizer import quantize
+from vllm_ext_ascend.quantizer.convert import quantize
 
 # Growth from the middle third of the run to the last that still counts as flat.
 FLAT = 1.02

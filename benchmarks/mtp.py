@@ -32,7 +32,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 
 from benchmarks.planted import DRAFT_ROWS, PlantedLoader, save_config
 from benchmarks.timing import default_device, describe, print_table, race, verdict
-from vllm_ext_ascend.head import draft_spec
+from vllm_ext_ascend.draft import spec as draft_spec
 from vllm_ext_ascend.settings import Settings
 
 UPSTREAM = {"qwen3-next": Qwen3NextMTP, "longcat": LongCatFlashMTP}

@@ -9,7 +9,7 @@ import requests
 
 from examples.probe import PROBE_ENV, PROBE_OPTIONS, weight_bytes
 from examples.server import COMMAND, serving
-from vllm_ext_ascend.checkpoint.shards import Checkpoint
+from vllm_ext_ascend.files.shards import Checkpoint
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 QUESTIONS = {

@@ -39,7 +39,7 @@ def tiny(tmp_path_factory):
         if not dense.exists():
             getattr(models, name)(dense)
         if quantized and not packed.exists():
-            from vllm_ext_ascend.checkpoint.quantizer import quantize
+            from vllm_ext_ascend.quantizer.convert import quantize
 
             quantize(str(dense), packed)
         return packed if quantized else dense

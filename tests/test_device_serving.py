@@ -9,7 +9,7 @@ from examples.server import COMMAND, serving
 from tests.support import models, oracle
 from tests.support.engine import PROMPTS
 from tests.support.tokenizer import tiny_tokenizer
-from vllm_ext_ascend.checkpoint.quantizer import quantize
+from vllm_ext_ascend.quantizer.convert import quantize
 
 LABELS = '{"ext_ascend": {"labels": ["A", "B", "C", "7"]}}'
 

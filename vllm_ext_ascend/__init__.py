@@ -13,7 +13,7 @@ def register() -> None:
         unsupported.install()
         return
     from vllm_ext_ascend import hooks
-    from vllm_ext_ascend.choice import sampler
+    from vllm_ext_ascend.decisions import sampler
     from vllm_ext_ascend.models.wemm import hooks as wemm_hooks
 
     hooks.install()

@@ -20,13 +20,17 @@ from vllm.sampling_params import SamplingParams
 from vllm_ext_ascend import settings
 from vllm_ext_ascend.compat import wrap
 from vllm_ext_ascend.constants import METHOD
-from vllm_ext_ascend.head import draft_spec, spec
+from vllm_ext_ascend.decisions import hooks as decision_hooks
+from vllm_ext_ascend.draft import hooks as draft_hooks
+from vllm_ext_ascend.draft import spec as draft_spec
+from vllm_ext_ascend.head import spec
 from vllm_ext_ascend.head.install import install_compact_head
 from vllm_ext_ascend.head.requests import check_request
+from vllm_ext_ascend.layers import hooks as layer_hooks
+from vllm_ext_ascend.layers.config import Fp8Int4Config
+from vllm_ext_ascend.layers.embedding import compress_embeddings
+from vllm_ext_ascend.layers.loading import check_loading, check_modules
 from vllm_ext_ascend.models import startup, targets
-from vllm_ext_ascend.quantization.config import Fp8Int4Config
-from vllm_ext_ascend.quantization.embedding import compress_embeddings
-from vllm_ext_ascend.quantization.loading import check_loading, check_modules
 
 
 @functools.cache
@@ -37,6 +41,8 @@ def install() -> None:
     wrap(VllmConfig, "try_verify_and_update_config", _read_settings)
     wrap(BaseModelLoader, "create_model", _create_model)
     wrap(SamplingParams, "verify", _verify_request)
+    for hook in (*layer_hooks.HOOKS, *draft_hooks.HOOKS, *decision_hooks.HOOKS):
+        hook.install()
 
 
 def _read_settings(original: Callable[..., None], config: VllmConfig) -> None:

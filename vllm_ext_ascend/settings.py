@@ -16,6 +16,7 @@ class Settings:
     head: Path | None = None
     draft_vocab: Path | None = None
     draft_head: str | None = None
+    activations: str | None = None
 
     @property
     def compact_head(self) -> bool:
@@ -44,7 +45,9 @@ def parse(value: object, model: str) -> Settings:
     draft_vocab = _file(f"{KEY}.draft_vocab", value.get("draft_vocab"), model)
     if (draft_head := value.get("draft_head")) not in (None, "int4"):
         raise InputError(f'{KEY}.draft_head must be "int4" or absent, not {draft_head!r}')
-    return Settings(labels, head, draft_vocab, draft_head)
+    if (activations := value.get("activations")) not in (None, "int8"):
+        raise InputError(f'{KEY}.activations must be "int8" or absent, not {activations!r}')
+    return Settings(labels, head, draft_vocab, draft_head, activations)
 
 
 def _labels(value: object) -> bool | tuple[str, ...]:

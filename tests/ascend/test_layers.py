@@ -12,7 +12,7 @@ from tests.engine.test_quantized_models import TOLERANCE
 from tests.support import ascend, models, oracle, wemm
 from tests.support.engine import PROMPTS, EngineError, run_engine
 from tests.support.tokenizer import tiny_tokenizer
-from vllm_ext_ascend.checkpoint.quantizer import quantize
+from vllm_ext_ascend.quantizer.convert import quantize
 
 FUSED = "npu_weight_quant_batchmatmul"
 PROMPT = PROMPTS[1]

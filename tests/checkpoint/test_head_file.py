@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from tests.support.heads import save_published_head
-from vllm_ext_ascend.checkpoint.head_file import read_head
 from vllm_ext_ascend.errors import InputError
+from vllm_ext_ascend.head.file import read_head
 
 ROWS = torch.arange(8.0).view(2, 4).bfloat16()
 

@@ -1,8 +1,8 @@
 import pytest
 
-from vllm_ext_ascend.checkpoint.layout import Kind, check_quantization_config, read_layout
-from vllm_ext_ascend.checkpoint.shards import Header
 from vllm_ext_ascend.errors import InputError
+from vllm_ext_ascend.files.shards import Header
+from vllm_ext_ascend.weights.fp8_int4 import Kind, check_quantization_config, read_layout
 
 INT4, FP8 = Header("U8", (8, 32)), Header("F8_E4M3", (8, 64))
 

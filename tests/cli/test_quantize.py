@@ -166,7 +166,7 @@ def test_an_interrupted_run_leaves_no_checkpoint(large, tmp_path, how):
 def test_memory_does_not_grow_with_the_number_of_shards(large, tmp_path):
     code = """if True:
         import pathlib, re, sys
-        from vllm_ext_ascend.checkpoint.quantizer import quantize
+        from vllm_ext_ascend.quantizer.convert import quantize
         for source in map(pathlib.Path, sys.argv[2:]):
             quantize(str(source), pathlib.Path(sys.argv[1], f"{source.name}-out"))
             print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])

@@ -110,7 +110,7 @@ def reload_and_ask(llm, folder):
 
 @pytest.mark.parametrize("case", ["tied FP8", "untied", "file"])
 def test_reload(tiny, tmp_path, case):
-    from vllm_ext_ascend.checkpoint.quantizer import quantize
+    from vllm_ext_ascend.quantizer.convert import quantize
 
     name, other = "llama" if case == "tied FP8" else "untied_llama", tmp_path / "other"
     getattr(models, name)(tmp_path / "dense", seed=1)

@@ -8,7 +8,7 @@ import torch
 from tests.support import models, oracle
 from tests.support.engine import PROMPTS, next_logits, resident_tensors, run_engine
 from tests.support.heads import assert_restricted, ids_of
-from vllm_ext_ascend.checkpoint.quantizer import quantize
+from vllm_ext_ascend.quantizer.convert import quantize
 
 TOLERANCE = {"float32": 1e-4, "float16": 0.02, "bfloat16": 0.12}
 

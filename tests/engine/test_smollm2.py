@@ -10,7 +10,7 @@ from huggingface_hub import hf_hub_download
 from benchmarks.questions import MODEL, load_questions
 from tests.support import oracle
 from tests.support.engine import next_logits, run_engine
-from vllm_ext_ascend.checkpoint.quantizer import quantize
+from vllm_ext_ascend.quantizer.convert import quantize
 
 
 @pytest.fixture(scope="module")

@@ -10,9 +10,9 @@ from tests.mtp import checks
 from tests.mtp.reference import Reference
 from tests.support.engine import EngineError, in_process, next_logits
 from vllm_ext_ascend import cli, cpu_patches
-from vllm_ext_ascend.checkpoint.draft_vocab import write_draft_vocab
-from vllm_ext_ascend.checkpoint.hub import load_tokenizer
+from vllm_ext_ascend.draft.vocab import write_draft_vocab
 from vllm_ext_ascend.errors import InputError
+from vllm_ext_ascend.files.hub import load_tokenizer
 
 pytestmark = pytest.mark.skipif(torch.accelerator.is_available(), reason="for the CPU engine")
 

@@ -5,7 +5,7 @@ import torch
 
 from tests.mtp import checks
 from tests.mtp.reference import Reference
-from vllm_ext_ascend.checkpoint.quantizer import quantize
+from vllm_ext_ascend.quantizer.convert import quantize
 
 both_models = pytest.mark.parametrize("name", ["qwen3_next", "longcat"])
 

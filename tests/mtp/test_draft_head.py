@@ -9,7 +9,7 @@ from tests.mtp.reference import Reference
 from tests.support import oracle
 from tests.support.engine import EngineError
 from tests.support.tokenizer import tiny_tokenizer
-from vllm_ext_ascend.checkpoint.draft_vocab import write_draft_vocab
+from vllm_ext_ascend.draft.vocab import write_draft_vocab
 
 both_models = pytest.mark.parametrize("name", ["qwen3_next", "longcat"])
 # Far enough from the limit that the drafter always runs.

@@ -12,8 +12,8 @@ from safetensors import safe_open
 
 from tests.support.tokenizer import SPECIAL, tiny_tokenizer
 from vllm_ext_ascend import cli
-from vllm_ext_ascend.checkpoint.corpus import read_passages
 from vllm_ext_ascend.errors import InputError
+from vllm_ext_ascend.files.corpus import read_passages
 
 TEXT = "naïve 文字\n\nsecond line\n"
 RECORDS = '{"text": "naïve 文字"}\n\n{"id": 2, "text": "b\\nc"}\n'

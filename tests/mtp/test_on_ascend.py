@@ -14,8 +14,8 @@ from tests.mtp.reference import Reference
 from tests.support import ascend, models
 from tests.support.engine import EngineError
 from tests.support.heads import assert_restricted
-from vllm_ext_ascend.checkpoint.draft_vocab import write_draft_vocab
-from vllm_ext_ascend.checkpoint.hub import load_tokenizer
+from vllm_ext_ascend.draft.vocab import write_draft_vocab
+from vllm_ext_ascend.files.hub import load_tokenizer
 
 TOKENS = checks.PROMPTS[2] + [11]
 MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}}

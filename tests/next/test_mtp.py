@@ -11,8 +11,8 @@ from tests.next import stock
 from tests.support import ascend
 from tests.support.engine import EngineError
 from tests.support.heads import assert_restricted
-from vllm_ext_ascend.checkpoint.draft_vocab import write_draft_vocab
-from vllm_ext_ascend.checkpoint.hub import load_tokenizer
+from vllm_ext_ascend.draft.vocab import write_draft_vocab
+from vllm_ext_ascend.files.hub import load_tokenizer
 
 TOKENS = on_ascend.TOKENS
 KEPT = list(range(0, 300, 3))

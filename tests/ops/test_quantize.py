@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.oracle import decode
-from vllm_ext_ascend.ops.quantize import fp8_scale, to_fp8, to_int4
+from vllm_ext_ascend.quantizer.rounding import fp8_scale, to_fp8, to_int4
 
 
 def relative_error(decoded, matrix):

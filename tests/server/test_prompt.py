@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from benchmarks.questions import MODEL
 from tests.support.heads import DEFAULT_LABELS, ids_of
 from tests.support.tokenizer import TEMPLATE, tiny_tokenizer
-from vllm_ext_ascend.choice.prompt import ChatPrompt, option_labels
+from vllm_ext_ascend.decisions.prompt import ChatPrompt, option_labels
 from vllm_ext_ascend.errors import InputError
 
 FRAGMENTS = ["<|im_end|>", "<|im_start|>", "<|endoftext|>", "<|im_", "end|>", "{{x}}", "\n", " é"]

@@ -59,7 +59,7 @@ def save_side_files(folder):
 
 
 def save_published(dense, folder):
-    from vllm_ext_ascend.checkpoint.quantizer import quantize
+    from vllm_ext_ascend.quantizer.convert import quantize
 
     quantize(str(dense), folder)
     models.edit_config(folder, quantization_config=None)

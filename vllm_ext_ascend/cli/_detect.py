@@ -5,19 +5,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from vllm_ext_ascend.checkpoint.files import read_json
-from vllm_ext_ascend.checkpoint.hub import require_hub_name
-from vllm_ext_ascend.checkpoint.layout import (
+from vllm_ext_ascend.constants import METHOD
+from vllm_ext_ascend.errors import first_line
+from vllm_ext_ascend.files.disk import read_json
+from vllm_ext_ascend.files.hub import require_hub_name
+from vllm_ext_ascend.files.shards import Checkpoint, Header
+from vllm_ext_ascend.logs import logger
+from vllm_ext_ascend.models.wemm import is_wemm
+from vllm_ext_ascend.weights.fp8_int4 import (
     check_quantization_config,
     declared_quantization,
     is_compressed,
     read_layout,
 )
-from vllm_ext_ascend.checkpoint.shards import Checkpoint, Header
-from vllm_ext_ascend.constants import METHOD
-from vllm_ext_ascend.errors import first_line
-from vllm_ext_ascend.logs import logger
-from vllm_ext_ascend.models.wemm import is_wemm
 
 # Other formats with scales that describe themselves outside config.json.
 _OTHER_FORMATS = ("hf_quant_config.json", "quant_model_description.json")

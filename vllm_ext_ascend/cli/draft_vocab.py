@@ -27,10 +27,11 @@ def add_to(commands: Commands) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from tqdm import tqdm
 
-    from vllm_ext_ascend.checkpoint import hub, token_counts
-    from vllm_ext_ascend.checkpoint.corpus import read_passages
-    from vllm_ext_ascend.checkpoint.draft_vocab import write_draft_vocab
-    from vllm_ext_ascend.checkpoint.files import read_json, refuse_existing
+    from vllm_ext_ascend.draft import token_counts
+    from vllm_ext_ascend.draft.vocab import write_draft_vocab
+    from vllm_ext_ascend.files import hub
+    from vllm_ext_ascend.files.corpus import read_passages
+    from vllm_ext_ascend.files.disk import read_json, refuse_existing
 
     refuse_existing(arguments.output)
     for path in arguments.corpus:

@@ -21,12 +21,12 @@ def add_to(commands: Commands) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from vllm_ext_ascend.checkpoint.files import refuse_existing
-    from vllm_ext_ascend.checkpoint.head_file import write_head
-    from vllm_ext_ascend.checkpoint.head_rows import read_head_rows
-    from vllm_ext_ascend.checkpoint.hub import load_tokenizer
-    from vllm_ext_ascend.checkpoint.labels import label_tokens, read_labels
-    from vllm_ext_ascend.checkpoint.shards import Checkpoint
+    from vllm_ext_ascend.files.disk import refuse_existing
+    from vllm_ext_ascend.files.hub import load_tokenizer
+    from vllm_ext_ascend.files.shards import Checkpoint
+    from vllm_ext_ascend.head.file import write_head
+    from vllm_ext_ascend.head.labels import label_tokens, read_labels
+    from vllm_ext_ascend.head.stored_rows import read_head_rows
 
     refuse_existing(arguments.output)
     labels = read_labels(arguments.labels_file) if arguments.labels_file else arguments.labels

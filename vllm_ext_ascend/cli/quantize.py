@@ -20,7 +20,7 @@ def add_to(commands: Commands) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from vllm_ext_ascend.checkpoint.quantizer import quantize
+    from vllm_ext_ascend.quantizer.convert import quantize
 
     report = quantize(arguments.model, arguments.output, arguments.keep, arguments.revision)
     before, after = report.bytes_before / 2**20, report.bytes_after / 2**20

@@ -9,12 +9,12 @@ from importlib import metadata, util
 from typing import Any, NoReturn
 
 from vllm_ext_ascend import compat, settings
-from vllm_ext_ascend.checkpoint.layout import declared_quantization
 from vllm_ext_ascend.cli._arguments import Commands
 from vllm_ext_ascend.cli._detect import detect
 from vllm_ext_ascend.constants import METHOD
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.models.wemm import ARCHITECTURE, is_wemm
+from vllm_ext_ascend.weights.fp8_int4 import declared_quantization
 
 _PLUGIN = "ext_ascend"
 

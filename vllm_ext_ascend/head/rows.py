@@ -7,8 +7,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from vllm_ext_ascend.checkpoint.values import check_values
 from vllm_ext_ascend.errors import InputError
+from vllm_ext_ascend.files.values import check_values
 from vllm_ext_ascend.ops.reference import decode_fp8
 
 

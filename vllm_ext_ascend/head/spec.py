@@ -6,9 +6,9 @@ from typing import Any, TypedDict
 from vllm.config import ModelConfig, VllmConfig
 from vllm.tokenizers import cached_tokenizer_from_config
 
-from vllm_ext_ascend.checkpoint.head_file import check_token_ids, read_head
-from vllm_ext_ascend.checkpoint.labels import label_tokens
 from vllm_ext_ascend.errors import InputError
+from vllm_ext_ascend.head.file import check_token_ids, read_head
+from vllm_ext_ascend.head.labels import label_tokens
 from vllm_ext_ascend.settings import KEY, Settings
 
 # Kept in hf_config, which reaches every worker and is part of the compile cache's key.

@@ -7,14 +7,14 @@ import torch
 from torch import nn
 from vllm.config import VllmConfig
 
-from vllm_ext_ascend.checkpoint.mtp_tensors import RESTORE, inventory
-from vllm_ext_ascend.checkpoint.values import check_values
+from vllm_ext_ascend.draft import spec as draft_spec
+from vllm_ext_ascend.draft.head import DraftHead, Int4DraftHead
 from vllm_ext_ascend.errors import InputError
-from vllm_ext_ascend.head import draft_spec
-from vllm_ext_ascend.head.draft import DraftHead, Int4DraftHead
+from vllm_ext_ascend.files.values import check_values
+from vllm_ext_ascend.layers.loading import Weights
 from vllm_ext_ascend.logs import logger
+from vllm_ext_ascend.models.mtp_tensors import RESTORE, inventory
 from vllm_ext_ascend.models.targets import target_of
-from vllm_ext_ascend.quantization.loading import Weights
 
 
 class Borrowed(nn.Module):

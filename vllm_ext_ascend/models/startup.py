@@ -6,17 +6,17 @@ from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 
 from vllm_ext_ascend import compat, cpu_patches
-from vllm_ext_ascend.checkpoint.mtp_tensors import inventory
-from vllm_ext_ascend.checkpoint.shards import FLOATS, Checkpoint
+from vllm_ext_ascend.draft.spec import uses_mtp
 from vllm_ext_ascend.errors import InputError
-from vllm_ext_ascend.head.draft_spec import uses_mtp
-from vllm_ext_ascend.models import longcat_config
+from vllm_ext_ascend.files.shards import FLOATS, Checkpoint
+from vllm_ext_ascend.models.longcat import config as longcat_config
+from vllm_ext_ascend.models.mtp_tensors import inventory
 
 CLASSES = {
-    "Qwen3NextForCausalLM": "qwen3_next:Qwen3NextForCausalLM",
-    "Qwen3NextMTP": "qwen3_next_mtp:Qwen3NextMTP",
-    "LongcatFlashForCausalLM": "longcat:LongcatFlashForCausalLM",
-    "LongCatFlashMTPModel": "longcat_mtp:LongCatFlashMTP",
+    "Qwen3NextForCausalLM": "qwen3_next.model:Qwen3NextForCausalLM",
+    "Qwen3NextMTP": "qwen3_next.mtp:Qwen3NextMTP",
+    "LongcatFlashForCausalLM": "longcat.model:LongcatFlashForCausalLM",
+    "LongCatFlashMTPModel": "longcat.mtp:LongCatFlashMTP",
 }
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from vllm_ext_ascend import ops
-from vllm_ext_ascend.checkpoint.layout import Kind
+from vllm_ext_ascend.weights.fp8_int4 import Kind
 
 
 class Compressed(nn.Module):

@@ -3,7 +3,11 @@
 import torch
 from torch import nn
 
-from vllm_ext_ascend.checkpoint.layout import (
+from vllm_ext_ascend.errors import InputError
+from vllm_ext_ascend.files.shards import Checkpoint
+from vllm_ext_ascend.files.values import check_values
+from vllm_ext_ascend.models.wemm.layers import CompressedEmbedding, CompressedLinear
+from vllm_ext_ascend.weights.fp8_int4 import (
     Kind,
     Module,
     check_quantization_config,
@@ -11,10 +15,6 @@ from vllm_ext_ascend.checkpoint.layout import (
     is_compressed,
     read_layout,
 )
-from vllm_ext_ascend.checkpoint.shards import Checkpoint
-from vllm_ext_ascend.checkpoint.values import check_values
-from vllm_ext_ascend.errors import InputError
-from vllm_ext_ascend.models.wemm.layers import CompressedEmbedding, CompressedLinear
 
 _UNUSED = ("lm_head.", "mtp.")
 _RESTORE = "restore the checkpoint, or use the config.json that belongs to it"

@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from vllm_ext_ascend.checkpoint.tokens import spell_out
 from vllm_ext_ascend.errors import InputError
+from vllm_ext_ascend.files.tokens import spell_out
 
 _START, _END, _EMBEDDING = "<|im_start|>", "<|im_end|>", "<embedding>"
 _MEDIA = re.compile(r"<\|vision_start\|><\|(image|video)_pad\|><\|vision_end\|>")

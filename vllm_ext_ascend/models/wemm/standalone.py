@@ -8,8 +8,8 @@ import torch
 from torch.nn import functional
 from transformers import Qwen3_5Config, Qwen3_5Model, Qwen3_5PreTrainedModel
 
-from vllm_ext_ascend.checkpoint.shards import Checkpoint
 from vllm_ext_ascend.errors import InputError
+from vllm_ext_ascend.files.shards import Checkpoint
 from vllm_ext_ascend.models.wemm.loading import load_checkpoint
 
 

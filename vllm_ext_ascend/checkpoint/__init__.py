@@ -1,1 +1,0 @@
-"""Files on disk: checkpoints, head files and the quantizer. Nothing here imports vLLM."""

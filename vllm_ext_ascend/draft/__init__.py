@@ -1,0 +1,1 @@
+"""Cheaper heads for drafters, and draft vocabularies."""

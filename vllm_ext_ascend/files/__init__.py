@@ -1,0 +1,1 @@
+"""Safetensors folders, the hub, corpora, and writes that are whole or absent."""

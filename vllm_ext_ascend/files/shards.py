@@ -1,0 +1,111 @@
+"""A model's safetensors files: their headers, and single tensors or rows."""
+
+import functools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from safetensors import SafetensorError, safe_open
+
+from vllm_ext_ascend.errors import InputError
+from vllm_ext_ascend.files import hub
+from vllm_ext_ascend.files.disk import read_json
+
+if TYPE_CHECKING:
+    import torch
+
+INDEX = "model.safetensors.index.json"
+FLOATS = ("BF16", "F16", "F32")
+
+
+@dataclass(frozen=True)
+class Header:
+    dtype: str
+    shape: tuple[int, ...]
+
+    def __str__(self) -> str:
+        return f"{self.dtype} {self.shape}"
+
+
+def open_file(path: Path, framework: str = "pt") -> Any:
+    if not path.is_file():
+        raise InputError(f"{path} is missing; check the path, or copy or download it again")
+    try:
+        return safe_open(path, framework)
+    except (SafetensorError, OSError) as error:
+        raise InputError(
+            f"{path} is truncated or is not a safetensors file ({error}); copy or download it again"
+        ) from error
+
+
+def read_headers(path: Path) -> dict[str, Header]:
+    with open_file(path, "numpy") as file:  # Headers need no torch, which is slow to import.
+        slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+        return {name: Header(s.get_dtype(), tuple(s.get_shape())) for name, s in slices.items()}
+
+
+class Checkpoint:
+    """A model in a folder or on the hub. Shards are downloaded when they are first needed."""
+
+    def __init__(self, model: str, revision: str | None = None) -> None:
+        self.folder = hub.locate(model, revision)
+        # A snapshot is named after its commit, which keeps later downloads in step with it.
+        self._fetch = functools.partial(hub.locate, model, self.folder.name)
+        self.config = read_json(self.folder / "config.json")
+        self._headers: dict[str, dict[str, Header]] = {}
+        self._listed: dict[str, str] = {}
+        if (self.folder / INDEX).exists():
+            self._listed = read_json(self.folder / INDEX).get("weight_map", {})
+            self.shards = sorted(set(self._listed.values()))
+        else:
+            self._fetch(["*.safetensors"])
+            self.shards = sorted(path.name for path in self.folder.glob("*.safetensors"))
+            if "model.safetensors" in self.shards:
+                self.shards = ["model.safetensors"]
+        if not self.shards:
+            raise InputError(f"{model} has no safetensors weights; save the model in that format")
+        if outside := [shard for shard in self.shards if Path(shard).name != shard]:
+            raise InputError(f"{INDEX} names {outside[0]}; shards must lie beside it")
+        self.shard_of = self._listed or self._find_shards(self.shards)
+
+    def _find_shards(self, shards: Iterable[str]) -> dict[str, str]:
+        found: dict[str, str] = {}
+        for shard in shards:
+            for name in self.shard_headers(shard):
+                if found.setdefault(name, shard) != shard:
+                    raise InputError(f"{name} is in both {found[name]} and {shard}; keep one")
+        return found
+
+    def shard_headers(self, shard: str) -> dict[str, Header]:
+        if shard not in self._headers:
+            if not (self.folder / shard).exists():
+                self._fetch([shard])
+            headers = read_headers(self.folder / shard)
+            for name, listed_in in self._listed.items():
+                if listed_in == shard and name not in headers:
+                    raise InputError(f"{name} is missing from {shard}, where {INDEX} lists it")
+            self._headers[shard] = headers
+        return self._headers[shard]
+
+    def header(self, name: str) -> Header:
+        return self.shard_headers(self.shard_of[name])[name]
+
+    def headers(self) -> dict[str, Header]:
+        """Return every tensor's header, which proves each shard present and whole."""
+        self.shard_of = self._find_shards(self.shards)
+        return {name: self.header(name) for name in self.shard_of}
+
+    def read(self, name: str) -> "torch.Tensor":
+        """Return a view of the file, whose pages leave memory with it."""
+        self.header(name)
+        with open_file(self.folder / self.shard_of[name]) as file:
+            return file.get_tensor(name)
+
+    def read_rows(self, name: str, rows: Sequence[int]) -> "torch.Tensor":
+        import torch
+
+        self.header(name)
+        with open_file(self.folder / self.shard_of[name]) as file:
+            view = file.get_slice(name)
+            return torch.cat([view[row : row + 1] for row in rows])

@@ -1,0 +1,1 @@
+"""Matmuls on quantized weights. They know no file and no vLLM layer."""

@@ -1,0 +1,99 @@
+"""What a kernel is: it says which matmuls it takes, prepares a weight once, and multiplies."""
+
+import enum
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+
+from vllm_ext_ascend.weights.scheme import Scheme
+from vllm_ext_ascend.weights.weight import QuantizedWeight
+
+HALVES = (torch.bfloat16, torch.float16)
+FLOATS = (*HALVES, torch.float32)
+Operands = Sequence[torch.Tensor]
+
+
+class Activations(enum.Enum):
+    """Whether a kernel may round its inputs to int8. An exact result is always acceptable."""
+
+    FLOAT = "float"
+    INT8_IF_FASTER = "int8 where faster"  # The `activations` setting.
+    INT8 = "int8"  # A W8A8 checkpoint.
+
+
+@dataclass(frozen=True)
+class Matmul:
+    """Inputs of `dtype`, times a weight of `rows` by `columns` whose scales are `scale_dtype`."""
+
+    scheme: Scheme
+    rows: int
+    columns: int
+    dtype: torch.dtype
+    scale_dtype: torch.dtype
+    activations: Activations = Activations.FLOAT
+
+    @classmethod
+    def of(
+        cls,
+        weight: QuantizedWeight,
+        dtype: torch.dtype,
+        activations: Activations = Activations.FLOAT,
+    ) -> "Matmul":
+        shape = weight.rows, weight.columns
+        return cls(weight.scheme, *shape, dtype, weight.scales.dtype, activations)
+
+
+class Kernel(ABC):
+    """One instance serves all the layers that have its `matmul`, and holds none of their tensors.
+
+    A device's package lists its classes, best first, in `kernels(device)`. That function raises
+    RuntimeError if the device cannot have them.
+    """
+
+    name: ClassVar[str]
+    # Whether `prepare` does work the size of the weight, which rules out doing it for each call.
+    repacks: ClassVar[bool] = False
+
+    def __init__(self, matmul: Matmul, device: torch.device) -> None:
+        self.matmul, self.device = matmul, device
+
+    @classmethod
+    @abstractmethod
+    def takes(cls, matmul: Matmul, device: torch.device) -> bool: ...
+
+    def prepare(self, weight: QuantizedWeight) -> Operands:
+        """Return the tensors that `apply` reads. A layer keeps these, and drops the weight."""
+        stored = (weight.codes, weight.scales, weight.zeros)
+        return [tensor for tensor in stored if tensor is not None]
+
+    @abstractmethod
+    def apply(self, x: torch.Tensor, operands: Operands, bias: torch.Tensor | None) -> torch.Tensor:
+        """Return `x @ W.T + bias`. `x` is a contiguous, non-empty matrix; `bias` has its dtype."""
+
+    def apply_experts(self, x: torch.Tensor, ids: torch.Tensor, stacked: Operands) -> torch.Tensor:
+        """Return (tokens, picks, rows): each token's input times each expert that `ids` picks.
+
+        `x` is (tokens, columns), or (tokens, picks, columns) for an input to each pick. `stacked`
+        holds the experts' operands along a first dimension. A negative id gives zeros.
+        """
+        inputs = x if x.ndim == 3 else x.unsqueeze(1).expand(*ids.shape, -1)
+        out = x.new_zeros((*ids.shape, self.matmul.rows))
+        for expert in ids[ids >= 0].unique().tolist():
+            picked = ids == expert
+            out[picked] = self.apply(inputs[picked], [t[expert] for t in stacked], None)
+        return out
+
+    def token_counts(self) -> Sequence[int]:
+        """Return one count for each path through `apply`. The check at load runs them all."""
+        return (3,)
+
+    def rounds_inputs(self, tokens: int) -> bool:
+        """Whether this many tokens are rounded to int8, for which the check must allow."""
+        return False
+
+    def variant(self, tokens: int) -> str:
+        """Name the path that this many tokens take, for `doctor` and benchmarks."""
+        return self.name

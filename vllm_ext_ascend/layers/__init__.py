@@ -1,0 +1,1 @@
+"""Quantized weights as layers of vLLM and of Transformers."""

@@ -1,0 +1,1 @@
+"""LongCat-Flash and its MTP drafter."""

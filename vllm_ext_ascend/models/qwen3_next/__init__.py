@@ -1,0 +1,1 @@
+"""Qwen3-Next and its MTP drafter."""

@@ -1,0 +1,72 @@
+"""Change vLLM's modules as they are imported, so that no process imports one for our sake."""
+
+import functools
+import pkgutil
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib.abc import MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from vllm_ext_ascend.compat import wrap
+
+
+@dataclass(frozen=True)
+class Hook:
+    """Calls of `target` go through `wrapper`, which takes the original first.
+
+    Both are written `module:name`, the wrapper's module within this package. It is imported at
+    the first call. A hook whose target's module is never imported does nothing.
+    """
+
+    target: str
+    wrapper: str
+    reason: str
+    when: Callable[[], bool] = lambda: True
+
+    def install(self) -> None:
+        if self.when():
+            after_import(self.target.partition(":")[0], self._apply)
+
+    def _apply(self, module: ModuleType) -> None:
+        *path, name = self.target.partition(":")[2].split(".")
+        wrapper = functools.cache(lambda: pkgutil.resolve_name(f"{__package__}.{self.wrapper}"))
+        owner = functools.reduce(getattr, path, module)
+        wrap(owner, name, lambda *args, **kwargs: wrapper()(*args, **kwargs))
+
+
+def after_import(name: str, action: Callable[[ModuleType], None]) -> None:
+    """Call `action` on a module: now if it is imported, or else as soon as it is."""
+    if name in sys.modules:
+        action(sys.modules[name])
+        return
+    if _watcher not in sys.meta_path:
+        sys.meta_path.insert(0, _watcher)
+    _watcher.waiting[name].append(action)
+
+
+class _Watcher(MetaPathFinder):
+    def __init__(self) -> None:
+        self.waiting: defaultdict[str, list[Callable[[ModuleType], None]]] = defaultdict(list)
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name not in self.waiting:
+            return None
+        others = (finder for finder in sys.meta_path if finder is not self)
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
+        if spec is not None:
+            wrap(spec.loader, "exec_module", self._execute)
+        return spec
+
+    def _execute(self, original: Callable[[ModuleType], Any], module: ModuleType) -> None:
+        original(module)
+        for action in self.waiting.pop(module.__name__, ()):
+            action(module)
+
+
+_watcher = _Watcher()

@@ -1,1 +1,0 @@
-"""The `fp8_int4` quantization method for vLLM."""

@@ -1,0 +1,1 @@
+"""Which layer gets which scheme, and how its weights are rounded."""

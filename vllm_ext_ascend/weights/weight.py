@@ -1,0 +1,76 @@
+"""A quantized matrix as a value. Every layout converts to it, and every kernel starts from it."""
+
+from dataclasses import dataclass
+
+import torch
+
+from vllm_ext_ascend.weights.packing import unpack_nibbles
+from vllm_ext_ascend.weights.scheme import Scheme
+
+
+@dataclass(frozen=True, eq=False)
+class QuantizedWeight:
+    """A matrix of N rows and K columns, whose values are `(code - zero) * scale`.
+
+    | Field | Tensor |
+    |---|---|
+    | `codes`, int4 | uint8 (N, K/2): two's complement, the even column in the low nibble |
+    | `codes`, int8 | int8 (N, K) |
+    | `codes`, FP8 | uint8 (N, K): the bytes of float8_e4m3fn, for which most NPUs have no type |
+    | `scales` | BF16, fp16 or fp32 (N, groups), of any sign; one group is one scale a row |
+    | `zeros` | int8 (N, groups), signed like the codes, if the scheme has zero points |
+    """
+
+    scheme: Scheme
+    codes: torch.Tensor
+    scales: torch.Tensor
+    zeros: torch.Tensor | None = None
+
+    @property
+    def rows(self) -> int:
+        return self.codes.shape[-2]
+
+    @property
+    def columns(self) -> int:
+        return self.codes.shape[-1] * 8 // self.scheme.bits
+
+    def __getitem__(self, rows: int | slice | torch.Tensor) -> "QuantizedWeight":
+        """Index the first dimension: rows, or experts where they are stacked in front of them."""
+        zeros = None if self.zeros is None else self.zeros[rows]
+        return QuantizedWeight(self.scheme, self.codes[rows], self.scales[rows], zeros)
+
+    def to(self, device: torch.device | str) -> "QuantizedWeight":
+        zeros = None if self.zeros is None else self.zeros.to(device)
+        return replace(
+            self, codes=self.codes.to(device), scales=self.scales.to(device), zeros=zeros
+        )
+
+    def code_values(self) -> torch.Tensor:
+        """Return one number a weight: int8 for integer codes, and float32 for FP8."""
+        if self.scheme.fp8:
+            return decode_e4m3(self.codes)
+        return unpack_nibbles(self.codes) if self.scheme.bits == 4 else self.codes
+
+    def dequantize(self) -> torch.Tensor:
+        """Return the matrix in float32."""
+        values = self.code_values().float().unflatten(-1, (self.scales.shape[-1], -1))
+        if self.zeros is not None:
+            values = values - self.zeros.float().unsqueeze(-1)
+        return (values * widen(self.scales).unsqueeze(-1)).flatten(-2)
+
+
+def widen(scales: torch.Tensor) -> torch.Tensor:
+    """Return scales as float32, with no BF16 operation: the Ascend 310P has none."""
+    if scales.dtype != torch.bfloat16:
+        return scales.float()
+    return (scales.view(torch.int16).to(torch.int32) * 2**16).view(torch.float32)
+
+
+def decode_e4m3(codes: torch.Tensor) -> torch.Tensor:
+    """Return the float32 values of e4m3 bytes, with no float8 operation."""
+    code = codes.to(torch.int32)
+    magnitude = code & 0x7F
+    # Moved into a float32, the exponent needs its bias raised from 7 to 127.
+    normal = (magnitude * 2**20 + 120 * 2**23).view(torch.float32)
+    value = torch.where(magnitude < 8, magnitude.float() * 2**-9, normal)
+    return torch.where(code < 0x80, value, -value)

@@ -41,9 +41,7 @@ class QuantizedWeight:
 
     def to(self, device: torch.device | str) -> "QuantizedWeight":
         zeros = None if self.zeros is None else self.zeros.to(device)
-        return replace(
-            self, codes=self.codes.to(device), scales=self.scales.to(device), zeros=zeros
-        )
+        return QuantizedWeight(self.scheme, self.codes.to(device), self.scales.to(device), zeros)
 
     def code_values(self) -> torch.Tensor:
         """Return one number a weight: int8 for integer codes, and float32 for FP8."""

@@ -1,4 +1,4 @@
-"""What the MTP drafters share: checked loading, the target's tables, and the cheaper head."""
+"""What the MTP drafters share: checked loading, and the target's tables."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,12 +7,9 @@ import torch
 from torch import nn
 from vllm.config import VllmConfig
 
-from vllm_ext_ascend.draft import spec as draft_spec
-from vllm_ext_ascend.draft.head import DraftHead, Int4DraftHead
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.files.values import check_values
 from vllm_ext_ascend.layers.loading import Weights
-from vllm_ext_ascend.logs import logger
 from vllm_ext_ascend.models.mtp_tensors import RESTORE, inventory
 from vllm_ext_ascend.models.targets import target_of
 
@@ -31,22 +28,11 @@ class Drafter:
     lm_head: Any
     logits_processor: Any
     named_parameters: Any
-    # Proposers overwrite `lm_head`, so the cheaper head has an attribute of its own.
-    draft_head: DraftHead | None
     has_own_lm_head = False
 
     def set_up(self, config: VllmConfig) -> None:
-        model = config.model_config
         self._engine_config = config
         self._loaded_once = False
-        self.draft_head = None
-        if spec := draft_spec.resolved(model):
-            vocab_size = model.get_vocab_size()
-            token_ids = spec["token_ids"] or range(vocab_size)
-            kind = Int4DraftHead if spec["int4"] else DraftHead
-            self.draft_head = kind(token_ids, vocab_size, model.get_hidden_size(), model.dtype)
-            held_in = "int4" if spec["int4"] else model.dtype
-            logger.info("Draft head: %d of %d rows, in %s", len(token_ids), vocab_size, held_in)
 
     def load_mtp_tensors(self, weights: Weights) -> set[str]:
         """Load tensors that have passed the checks, and return the parameters that they filled."""
@@ -66,8 +52,6 @@ class Drafter:
                     current = f"{name} {tuple(tensor.shape)}"
                     yield name, tensor
                     current = None
-                elif name == "lm_head.weight":
-                    self._load_head(tensor)
 
         try:
             loaded = self.load_mtp_tensors(checked())
@@ -81,18 +65,9 @@ class Drafter:
             self._loaded_once = True
             tensors.check_complete(experts=not config.parallel_config.enable_ep_weight_filter)
             self._check_filled(loaded)
-        return loaded | {"draft_head.weight"} if self.draft_head else loaded
-
-    def _load_head(self, weight: torch.Tensor) -> None:
-        if self.draft_head and weight.is_floating_point() and weight.element_size() > 1:
-            self.draft_head.load_weights([("weight", weight)])
+        return loaded
 
     def _check_filled(self, loaded: set[str]) -> None:
-        if self.draft_head and not self.draft_head.filled:
-            raise InputError(
-                "lm_head.weight is missing or quantized, so the draft head cannot take its rows; "
-                "drop draft_vocab and draft_head"
-            )
         for name, _ in self.named_parameters():
             if name.endswith("weight_scale_inv") and name not in loaded:
                 raise InputError(
@@ -109,11 +84,7 @@ class Drafter:
     def compute_logits(
         self, hidden_states: torch.Tensor, spec_step_idx: int = 0
     ) -> torch.Tensor | None:
-        if self.draft_head:
-            return self.draft_head.logits(hidden_states)
         return self.logits_processor(self.lm_head, hidden_states)
 
     def get_top_tokens(self, hidden_states: torch.Tensor) -> torch.Tensor:
-        if self.draft_head:
-            return self.draft_head.top_tokens(hidden_states)
         return self.logits_processor.get_top_tokens(self.lm_head, hidden_states)

@@ -5,28 +5,17 @@ Once one request of a batch sets `logprob_token_ids`, as /v1/choice does, the V1
 the two kinds of result.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from vllm import envs
-
-from vllm_ext_ascend.compat import has_v1_sampler, wrap
 
 
-@functools.cache
 def install() -> None:
-    """Act only where the route can load: when VLLM_PLUGINS names this plugin."""
-    if envs.VLLM_PLUGINS is None or not has_v1_sampler():
-        return
-    from vllm.v1.sample.sampler import Sampler
-
-    wrap(Sampler, "forward", _note_top_count)
-    wrap(Sampler, "gather_specific_token_logprobs", _add_top_tokens)
+    """Nothing: the wraps are in `hooks.py`."""
 
 
-def _note_top_count(
+def note_top_count(
     original: Callable[..., Any],
     sampler: Any,
     logits: torch.Tensor,
@@ -38,7 +27,7 @@ def _note_top_count(
     return original(sampler, logits, sampling_metadata, *args, **kwargs)
 
 
-def _add_top_tokens(
+def add_top_tokens(
     original: Callable[..., Any],
     sampler: Any,
     logprobs: torch.Tensor,

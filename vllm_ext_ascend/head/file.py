@@ -1,8 +1,7 @@
 """Head files: some rows of an output layer, and the token that each row scores."""
 
 import json
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,9 +11,9 @@ from safetensors.torch import save_file
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.files.disk import staged
 from vllm_ext_ascend.files.shards import FLOATS, open_file, read_headers
+from vllm_ext_ascend.files.token_ids import FORMAT_VERSION, read_token_ids
 from vllm_ext_ascend.files.values import check_values
 
-FORMAT_VERSION = "1"
 _REDO = "write it for this model with `vllm-ext-ascend head`"
 
 
@@ -51,40 +50,6 @@ def read_head(path: Path, vocab_size: int, width: int) -> HeadFile:
         weight = file.get_tensor("weight").clone()
     check_values(f"{path}: weight", weight)
     return HeadFile(weight, token_ids, _read_labels(path, metadata, len(token_ids)))
-
-
-def read_token_ids(path: Path, vocab_size: int, fix: str) -> tuple[list[int], dict[str, str]]:
-    """Return a file's `token_ids`, checked against the vocabulary, and its metadata."""
-    header = read_headers(path).get("token_ids")
-    if header is None or header.dtype[0] not in "IU" or len(header.shape) != 1:
-        raise InputError(
-            f"{path}: token_ids is {header or 'missing'}, not a list of integers; {fix}"
-        )
-    with open_file(path) as file:
-        token_ids, metadata = file.get_tensor("token_ids").tolist(), file.metadata() or {}
-    if (version := metadata.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
-        raise InputError(
-            f"{path} has format_version {version}, but this release reads {FORMAT_VERSION}; "
-            "upgrade vllm-ext-ascend"
-        )
-    if (recorded := metadata.get("vocab_size", str(vocab_size))) != str(vocab_size):
-        raise InputError(
-            f"{path} was made for a vocabulary of {recorded} tokens, not {vocab_size}; {fix}"
-        )
-    check_token_ids(f"{path}: token_ids", token_ids, vocab_size, fix)
-    return token_ids, metadata
-
-
-def check_token_ids(name: str, token_ids: Sequence[int], vocab_size: int, fix: str) -> None:
-    if not token_ids:
-        raise InputError(f"{name} is empty; {fix}")
-    for token, count in Counter(token_ids).items():
-        if count > 1:
-            raise InputError(f"{name} holds the duplicate id {token}; {fix}")
-        if not 0 <= token < vocab_size:
-            raise InputError(
-                f"{name} holds {token}, out of range for a vocabulary of {vocab_size}; {fix}"
-            )
 
 
 def _read_labels(path: Path, metadata: Mapping[str, str], count: int) -> list[str] | None:

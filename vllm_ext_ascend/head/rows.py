@@ -9,7 +9,8 @@ from torch.nn import functional
 
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.files.values import check_values
-from vllm_ext_ascend.ops.reference import decode_fp8
+from vllm_ext_ascend.weights.scheme import FP8
+from vllm_ext_ascend.weights.weight import QuantizedWeight
 
 
 class CompactHead(nn.Module):
@@ -48,7 +49,11 @@ class CompactHead(nn.Module):
     def scatter(self, logits: torch.Tensor) -> torch.Tensor:
         """Widen the rows' logits to the vocabulary, with minus infinity elsewhere."""
         wide = logits.new_full((*logits.shape[:-1], self.vocab_size), -torch.inf)
-        return wide.index_copy_(-1, self.token_ids, logits)
+        # Flat: on any dimension but the first, Ascend A2 and A3 transpose all of `wide`, twice.
+        starts = torch.arange(0, wide.numel(), self.vocab_size, device=wide.device)
+        places = (starts[:, None] + self.token_ids).flatten()
+        wide.view(-1).index_copy_(0, places, logits.flatten())
+        return wide
 
     def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> set[str]:
         """Take tensors of the full layer: `weight`, `bias`, and `weight_scale` for an FP8 table."""
@@ -77,8 +82,8 @@ class CompactHead(nn.Module):
             tensor.view(torch.uint8) if name == "weight" else tensor
         )
         if len(self._fp8_rows) == 2:
-            rows = decode_fp8(self._fp8_rows.pop("weight"), self._fp8_rows.pop("weight_scale"))
-            _feed(self.weight, rows, selected=True)
+            codes, scales = self._fp8_rows.pop("weight"), self._fp8_rows.pop("weight_scale")
+            _feed(self.weight, QuantizedWeight(FP8, codes, scales).dequantize(), selected=True)
 
     def _select(self, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.shape[:1] != (self.vocab_size,):

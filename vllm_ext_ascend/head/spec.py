@@ -7,7 +7,8 @@ from vllm.config import ModelConfig, VllmConfig
 from vllm.tokenizers import cached_tokenizer_from_config
 
 from vllm_ext_ascend.errors import InputError
-from vllm_ext_ascend.head.file import check_token_ids, read_head
+from vllm_ext_ascend.files.token_ids import check_token_ids
+from vllm_ext_ascend.head.file import read_head
 from vllm_ext_ascend.head.labels import label_tokens
 from vllm_ext_ascend.settings import KEY, Settings
 

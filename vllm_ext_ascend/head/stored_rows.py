@@ -7,9 +7,10 @@ import torch
 
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.files.shards import FLOATS, Checkpoint, Header
+from vllm_ext_ascend.files.token_ids import check_token_ids
 from vllm_ext_ascend.files.values import check_values
-from vllm_ext_ascend.head.file import check_token_ids
-from vllm_ext_ascend.ops.reference import decode_fp8
+from vllm_ext_ascend.weights.scheme import FP8
+from vllm_ext_ascend.weights.weight import QuantizedWeight
 
 _HEAD = re.compile(r"((.*\.)?(lm_head|embed_out)|output|head)\.\w*weight(_packed)?")
 _TABLE = re.compile(r"(.*\.)?(embed_tokens|wte|word_embeddings|tok_embeddings|embeddings?)\.weight")
@@ -35,7 +36,7 @@ def read_head_rows(checkpoint: Checkpoint, token_ids: Sequence[int]) -> tuple[to
     if fp8_table:
         scale = checkpoint.read_rows(scale_name, token_ids)
         check_values(scale_name, scale)
-        rows = decode_fp8(rows.view(torch.uint8), scale)
+        rows = QuantizedWeight(FP8, rows.view(torch.uint8), scale).dequantize()
     return rows, vocab_size
 
 

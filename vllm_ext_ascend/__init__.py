@@ -1,29 +1,20 @@
 """A vLLM plugin: compact heads, FP8/int4 layers and MTP. Importing it loads no torch or vLLM."""
 
+from importlib import import_module
 from typing import Any
 
 __version__ = "0.1.0"
+_HOMES = {"Decider": "decisions.decider", "WeMMEmbedding": "models.wemm.standalone"}
 
 
 def register() -> None:
     """Add the plugin to vLLM. Every vLLM process calls this, possibly more than once."""
-    from vllm_ext_ascend import compat, unsupported
+    from vllm_ext_ascend import compat, hooks, unsupported
 
-    if compat.vllm_line() not in compat.SUPPORTED:
-        unsupported.install()
-        return
-    from vllm_ext_ascend import hooks
-    from vllm_ext_ascend.decisions import sampler
-    from vllm_ext_ascend.models.wemm import hooks as wemm_hooks
-
-    hooks.install()
-    wemm_hooks.install()
-    sampler.install()
+    (hooks if compat.vllm_line() in compat.SUPPORTED else unsupported).install()
 
 
 def __getattr__(name: str) -> Any:
-    if name == "WeMMEmbedding":
-        from vllm_ext_ascend.models.wemm.standalone import WeMMEmbedding
-
-        return WeMMEmbedding
+    if name in _HOMES:
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

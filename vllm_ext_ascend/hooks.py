@@ -1,101 +1,72 @@
-"""Where the plugin enters vLLM.
+"""Where the plugin enters vLLM. Every vLLM process reads this, so it imports nothing heavy.
 
-vLLM has no extension point that works on any model with no flag, so three of its methods are
-wrapped. Each wrapper does nothing unless a setting or an `fp8_int4` checkpoint asks for it.
-Qwen3-Next and LongCat-Flash enter as registered subclasses.
+Each wrapper does nothing unless a setting or a checkpoint asks for it.
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from types import ModuleType
 
-from torch import nn
-from vllm.config import ModelConfig, VllmConfig, set_current_vllm_config
-from vllm.model_executor.layers.quantization import register_quantization_config
-from vllm.model_executor.model_loader.base_loader import BaseModelLoader
-from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
-from vllm.model_executor.models import ModelRegistry
-from vllm.sampling_params import SamplingParams
-
-from vllm_ext_ascend import settings
-from vllm_ext_ascend.compat import wrap
-from vllm_ext_ascend.constants import METHOD
 from vllm_ext_ascend.decisions import hooks as decision_hooks
 from vllm_ext_ascend.draft import hooks as draft_hooks
-from vllm_ext_ascend.draft import spec as draft_spec
-from vllm_ext_ascend.head import spec
-from vllm_ext_ascend.head.install import install_compact_head
-from vllm_ext_ascend.head.requests import check_request
 from vllm_ext_ascend.layers import hooks as layer_hooks
-from vllm_ext_ascend.layers.config import Fp8Int4Config
-from vllm_ext_ascend.layers.embedding import compress_embeddings
-from vllm_ext_ascend.layers.loading import check_loading, check_modules
-from vllm_ext_ascend.models import startup, targets
+from vllm_ext_ascend.models import CLASSES
+from vllm_ext_ascend.models.wemm import ARCHITECTURE as WEMM
+from vllm_ext_ascend.patching import Hook, after_import
+
+HOOKS = [
+    Hook(
+        "vllm.config.vllm:VllmConfig.try_verify_and_update_config",
+        "lifecycle:read_settings",
+        "The one step that every front end takes with a whole config, before any worker starts.",
+    ),
+    Hook(
+        "vllm.model_executor.model_loader.base_loader:BaseModelLoader.create_model",
+        "lifecycle:create_model",
+        "Swaps leaves of any model class, between its construction and its weights.",
+    ),
+    Hook(
+        "vllm.sampling_params:SamplingParams.verify",
+        "lifecycle:verify_request",
+        "Refuses a request for tokens that a compact head lacks.",
+    ),
+    Hook(
+        "vllm.config.vllm:VllmConfig.try_verify_and_update_config",
+        "models.wemm.hooks:_check_config",
+        "Refuses options under which WeMM would give other vectors.",
+    ),
+    Hook(
+        "vllm.renderers.registry:RendererRegistry.load_renderer",
+        "models.wemm.hooks:_load_renderer",
+        "WeMM has an input format of its own, and vLLM picks a renderer by tokenizer alone.",
+    ),
+    *layer_hooks.HOOKS,
+    *draft_hooks.HOOKS,
+    *decision_hooks.HOOKS,
+]
 
 
 @functools.cache
 def install() -> None:
-    register_quantization_config(METHOD)(Fp8Int4Config)
-    for architecture, path in startup.CLASSES.items():
-        ModelRegistry.register_model(architecture, f"vllm_ext_ascend.models.{path}")
-    wrap(VllmConfig, "try_verify_and_update_config", _read_settings)
-    wrap(BaseModelLoader, "create_model", _create_model)
-    wrap(SamplingParams, "verify", _verify_request)
-    for hook in (*layer_hooks.HOOKS, *draft_hooks.HOOKS, *decision_hooks.HOOKS):
+    _register_quantization()
+    after_import("vllm.model_executor.models.registry", _register_models)
+    after_import("vllm.model_executor.models.config", _register_config_steps)
+    for hook in HOOKS:
         hook.install()
 
 
-def _read_settings(original: Callable[..., None], config: VllmConfig) -> None:
-    """Runs in the front end, before any worker starts."""
-    model = config.model_config
-    first_time = model is not None and not getattr(model, "config_updated", False)
-    original(config)
-    if first_time:
-        asked = settings.parse(getattr(model.hf_config, settings.KEY, None), model.model)
-        spec.resolve(config, asked)
-        draft_spec.resolve(config, asked)
-        startup.prepare(config)
+def _register_quantization() -> None:
+    from vllm.model_executor.layers.quantization import register_quantization_config
+
+    from vllm_ext_ascend.constants import METHOD
+    from vllm_ext_ascend.layers.config import Fp8Int4Config
+
+    register_quantization_config(METHOD)(Fp8Int4Config)
 
 
-def _create_model(
-    original: Callable[..., nn.Module],
-    loader: BaseModelLoader,
-    vllm_config: VllmConfig,
-    model_config: ModelConfig,
-    prefix: str = "",
-) -> nn.Module:
-    """Runs in each worker, on whichever class won the architecture's name."""
-    model = original(loader, vllm_config, model_config, prefix)
-    quantization = vllm_config.quant_config
-    quantized = isinstance(quantization, Fp8Int4Config)
-    if model_config is not vllm_config.model_config:
-        # A drafter. Its modules repeat the target's names, so the checks below would misread it.
-        if quantized and draft_spec.uses_mtp(vllm_config):
-            compress_embeddings(model, quantization)
-        return model
-    targets.remember(model, vllm_config)
-    head = spec.resolved(model_config)
-    if not (quantized or head):
-        return model
-    with set_current_vllm_config(vllm_config):
-        if quantized:
-            compress_embeddings(model, quantization)
-            check_modules(model, quantization)
-        if head:
-            install_compact_head(model, head, model_config)
-        if quantized:
-            check_loading(model, complete=loader.load_config.load_format != "dummy")
-        record_metadata_for_reloading(model)
-    return model
+def _register_models(registry: ModuleType) -> None:
+    for architecture, path in CLASSES.items():
+        registry.ModelRegistry.register_model(architecture, f"{__package__}.models.{path}")
 
 
-def _verify_request(
-    original: Callable[..., None],
-    params: SamplingParams,
-    model_config: ModelConfig,
-    *args: Any,
-    **kwargs: Any,
-) -> None:
-    original(params, model_config, *args, **kwargs)
-    if head := spec.resolved(model_config):
-        check_request(params, head)
+def _register_config_steps(config: ModuleType) -> None:
+    config.MODELS_CONFIG_MAP[WEMM] = config.MODELS_CONFIG_MAP["Qwen3_5ForConditionalGeneration"]

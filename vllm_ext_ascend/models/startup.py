@@ -1,4 +1,4 @@
-"""Which classes replace vLLM's, and what the front end settles before a worker builds them."""
+"""What the front end settles before a worker builds Qwen3-Next or LongCat-Flash."""
 
 from pathlib import Path
 
@@ -12,20 +12,13 @@ from vllm_ext_ascend.files.shards import FLOATS, Checkpoint
 from vllm_ext_ascend.models.longcat import config as longcat_config
 from vllm_ext_ascend.models.mtp_tensors import inventory
 
-CLASSES = {
-    "Qwen3NextForCausalLM": "qwen3_next.model:Qwen3NextForCausalLM",
-    "Qwen3NextMTP": "qwen3_next.mtp:Qwen3NextMTP",
-    "LongcatFlashForCausalLM": "longcat.model:LongcatFlashForCausalLM",
-    "LongCatFlashMTPModel": "longcat.mtp:LongCatFlashMTP",
-}
-
 
 def prepare(config: VllmConfig) -> None:
     architecture = config.model_config.architecture
     longcat, mtp = architecture == "LongcatFlashForCausalLM", uses_mtp(config)
     if longcat:
         longcat_config.prepare(config)
-    if mtp and architecture in CLASSES:
+    if mtp and (longcat or architecture == "Qwen3NextForCausalLM"):
         _check_mtp_tensors(config)
     if current_platform.is_cpu() and (mtp or longcat):
         _check_cpu_engine(config, longcat)

@@ -1,0 +1,77 @@
+"""What the plugin adds as vLLM settles its config, builds a model and takes a request."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+from vllm.config import ModelConfig, VllmConfig, set_current_vllm_config
+from vllm.sampling_params import SamplingParams
+
+from vllm_ext_ascend import settings
+from vllm_ext_ascend.draft import spec as draft_spec
+from vllm_ext_ascend.head import spec as head_spec
+from vllm_ext_ascend.head.requests import check_request
+from vllm_ext_ascend.models import startup, targets
+
+
+def read_settings(original: Callable[..., None], config: VllmConfig) -> None:
+    """Runs in the front end, before any worker starts."""
+    model = config.model_config
+    first_time = model is not None and not getattr(model, "config_updated", False)
+    original(config)
+    if first_time:
+        asked = settings.parse(getattr(model.hf_config, settings.KEY, None), model.model)
+        head_spec.resolve(config, asked)
+        draft_spec.resolve(config, asked)
+        startup.prepare(config)
+
+
+def create_model(
+    original: Callable[..., nn.Module],
+    loader: Any,
+    vllm_config: VllmConfig,
+    model_config: ModelConfig,
+    prefix: str = "",
+) -> nn.Module:
+    """Runs in each worker, on whichever class won the architecture's name."""
+    from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
+
+    from vllm_ext_ascend.head.install import install_compact_head
+    from vllm_ext_ascend.layers.config import Fp8Int4Config
+    from vllm_ext_ascend.layers.embedding import compress_embeddings
+    from vllm_ext_ascend.layers.loading import check_loading, check_modules
+
+    model = original(loader, vllm_config, model_config, prefix)
+    quantization = vllm_config.quant_config
+    quantized = isinstance(quantization, Fp8Int4Config)
+    if model_config is not vllm_config.model_config:
+        # A drafter. Its modules repeat the target's names, so the checks below would misread it.
+        if quantized and draft_spec.uses_mtp(vllm_config):
+            compress_embeddings(model, quantization)
+        return model
+    targets.remember(model, vllm_config)
+    head = head_spec.resolved(model_config)
+    if not (quantized or head):
+        return model
+    with set_current_vllm_config(vllm_config):
+        if quantized:
+            compress_embeddings(model, quantization)
+            check_modules(model, quantization)
+        if head:
+            install_compact_head(model, head, model_config)
+        if quantized:
+            check_loading(model, complete=loader.load_config.load_format != "dummy")
+        record_metadata_for_reloading(model)
+    return model
+
+
+def verify_request(
+    original: Callable[..., None],
+    params: SamplingParams,
+    model_config: ModelConfig,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    original(params, model_config, *args, **kwargs)
+    if head := head_spec.resolved(model_config):
+        check_request(params, head)

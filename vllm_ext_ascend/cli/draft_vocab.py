@@ -2,22 +2,15 @@
 
 import argparse
 from collections import Counter
-from pathlib import Path
 
-from vllm_ext_ascend.cli._arguments import Commands, add_model_and_output
+from vllm_ext_ascend.cli._arguments import Commands, add_corpus, add_model_and_output
 from vllm_ext_ascend.errors import InputError
 
 
 def add_to(commands: Commands) -> None:
     parser = commands.add_parser("draft-vocab", help=__doc__, description=__doc__)
     add_model_and_output(parser, "FILE")
-    parser.add_argument(
-        "corpus",
-        metavar="CORPUS",
-        type=Path,
-        nargs="+",
-        help="plain text, or JSON Lines with text or messages; best the model's own answers",
-    )
+    add_corpus(parser, "corpus", "best the model's own answers")
     parser.add_argument(
         "--size", metavar="N", type=int, default=32768, help="tokens to keep (default: 32768)"
     )
@@ -30,13 +23,11 @@ def run(arguments: argparse.Namespace) -> None:
     from vllm_ext_ascend.draft import token_counts
     from vllm_ext_ascend.draft.vocab import write_draft_vocab
     from vllm_ext_ascend.files import hub
-    from vllm_ext_ascend.files.corpus import read_passages
+    from vllm_ext_ascend.files.corpus import Corpus
     from vllm_ext_ascend.files.disk import read_json, refuse_existing
 
     refuse_existing(arguments.output)
-    for path in arguments.corpus:
-        if path.is_dir() or not path.exists():
-            raise InputError(f"{path} is not a file; name the corpus's files")
+    corpus = Corpus(arguments.corpus, arguments.column)
     folder = hub.locate(arguments.model, arguments.revision)
     config, tokenizer = read_json(folder / "config.json"), hub.load_tokenizer(folder)
     if not isinstance(vocab_size := config.get("vocab_size"), int):
@@ -48,10 +39,10 @@ def run(arguments: argparse.Namespace) -> None:
             f"vocabulary's {vocab_size}"
         )
     files = {
-        path: token_counts.count_tokens(
-            tqdm(read_passages(path), path.name, unit=" passages", disable=None), tokenizer
+        file: token_counts.count_tokens(
+            tqdm(file, file.path.name, unit=" passages", disable=None, leave=False), tokenizer
         )
-        for path in dict.fromkeys(arguments.corpus)
+        for file in corpus.files
     }
     ranked = sum((counts.ranked for counts in files.values()), Counter[int]())
     if not ranked:
@@ -63,8 +54,10 @@ def run(arguments: argparse.Namespace) -> None:
         f"Wrote {arguments.output}: {size} of {vocab_size} tokens, chosen from {ranked.total()} "
         f"of text; {len(special)} are special, and {unseen} that it lacks fill the rest"
     )
-    for path, counts in files.items():
+    for file, counts in files.items():
+        path = file.path
+        print(file.summary())
         if held_out := counts.held_out.total():
             print(f"{path}: covers {counts.coverage(token_ids):.1%} of {held_out} held-out tokens")
-        else:
+        elif counts.ranked:
             print(f"{path}: too short to hold a part out, so its coverage is unknown")

@@ -1,78 +1,169 @@
-"""Stream the text of a corpus: plain text or JSON Lines, as people save them."""
+"""Stream the text of a corpus: files and folders of plain text or of records."""
 
-import bz2
-import codecs
 import contextlib
-import gzip
-import io
 import itertools
 import json
-import lzma
 import re
-import zlib
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from vllm_ext_ascend.errors import InputError
+from vllm_ext_ascend.files import chats
+from vllm_ext_ascend.files.records import File, Record
+from vllm_ext_ascend.files.tables import column_name
 
-_COMPRESSED: dict[bytes, Any] = {
-    rb"\x1f\x8b": gzip.open,
-    rb"BZh\d1AY&SY": bz2.open,
-    rb"\xfd7zXZ": lzma.open,
-}
-_ENCODINGS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # Before UTF-16, whose mark begins this one.
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _PASSAGE = 1000  # Characters.
-_FORMS = 'write one {"text": ...} or {"messages": [...]} on each line'
+# A folder of data also holds these, about the data.
+_ABOUT = re.compile(r"(readme|license|dataset_infos?|dataset_dict|state)(\.(md|txt|json))?", re.I)
+_FIX = "name the one that holds the text with --column"
 
 
-def read_passages(path: Path) -> Iterator[str]:
-    """Yield each record of JSON Lines, or plain text a few lines at a time."""
-    lines = itertools.dropwhile(lambda line: not line[1].strip(), _lines(path))
-    if (first := next(lines, None)) is None:
-        raise InputError(f"{path} holds no text; give a corpus like the model's answers")
-    named = {".jsonl", ".ndjson", ".json"} & {suffix.lower() for suffix in path.suffixes[-2:]}
-    if named or re.match(r'\s*(\[\s*)?\{\s*"', first[1]):
-        for number, line in itertools.chain([first], lines):
-            if line.strip():
-                yield _record(line, f"{path}, line {number}")
-    else:
-        yield from _passages(line for _, line in itertools.chain([first], lines))
+class CorpusFile:
+    """One file's passages, of at most 4,000 characters each, and an account of what was read."""
 
+    def __init__(self, path: Path, columns: Sequence[str] = (), in_folder: bool = False) -> None:
+        self.path, self._asked, self._in_folder = path, columns, in_folder
+        self._reset()
 
-def _lines(path: Path) -> Iterator[tuple[int, str]]:
-    with contextlib.ExitStack() as stack:
-        file: Any = stack.enter_context(path.open("rb"))
+    def _reset(self) -> None:
+        self._format, self._skipped, self._finished = "", "", False
+        self._characters = self._records = 0
+        self._used: Counter[str] = Counter()
+        self._unused: dict[str, None] = {}
+
+    def __iter__(self) -> Iterator[str]:
+        self._reset()
         try:
-            for magic, decompress in _COMPRESSED.items():
-                if re.match(magic, file.peek(10)):
-                    file = stack.enter_context(decompress(file))
-            start = file.peek(4)
-            encoding = next(
-                (e for mark, e in _ENCODINGS.items() if start.startswith(mark)), "utf-8"
-            )
-            text = io.TextIOWrapper(file, encoding, errors="surrogateescape")
-            for number, line in enumerate(text, start=1):
-                if re.search("[\0\udc80-\udcff]", line):
-                    raise InputError(
-                        f"{path}, line {number}, is not UTF-8 text; save it as UTF-8 text or "
-                        "JSON Lines"
-                    )
-                yield number, line.removeprefix("\ufeff")  # Joined files have a mark each.
-        except (EOFError, OSError, UnicodeError, lzma.LZMAError, zlib.error) as error:
-            raise InputError(f"{path} is truncated or damaged ({error}); copy it again") from error
+            file = File(self.path)
+        except InputError as error:
+            # An image among a folder's texts is passed over, but a damaged file is not.
+            if not self._in_folder or error.__cause__:
+                raise
+            self._skipped = "it is not text"
+            return
+        self._format = file.format
+        for passage in _passages(file.lines) if file.format == "text" else self._read(file):
+            self._characters += len(passage)
+            yield passage
+        self._finished = True
+        if not self._characters and not self._in_folder:
+            raise InputError(f"{self.path} holds no text; give a corpus like the model's answers")
+
+    def summary(self) -> str:
+        """Say what has been read so far."""
+        if self._skipped:
+            return f"{self.path}: skipped, as {self._skipped}"
+        if not self._format:
+            return f"{self.path}: not read"
+        amount = f"{'' if self._finished else 'the first '}{self._characters:,} characters"
+        if self._format == "text":
+            return f"{self.path}: read {amount} of plain text"
+        used = ", ".join(
+            name if count == self._records else f"{name} ({count:,})"
+            for name, count in self._used.items()
+        )
+        unused = ", ".join([name for name in self._unused if name not in self._used][:12])
+        records = f"{self._records:,} {self._format} record{'s' * (self._records != 1)}"
+        said = f"{self.path}: read {amount} from {used or 'no column'} of {records}"
+        return f"{said}; left out {unused}" if unused else said
+
+    def _read(self, file: File) -> Iterator[str]:
+        for record in file.records(self._asked or chats.COLUMNS):
+            self._records += 1
+            found = {name: self._text(record, name) for name in self._columns(record)}
+            self._used.update(name for name, text in found.items() if text)
+            if len(self._unused) < 100:
+                self._unused |= {name: None for name in record.fields if name not in found}
+            # Data sets often hold a prompt twice: on its own, and within the messages.
+            parts = dict.fromkeys(filter(None, found.values()))
+            whole = [p for p in parts if not any(_holds(other, p) for other in parts)]
+            # JSON can spell half a surrogate pair.
+            yield from _cut("\n".join(whole).encode(errors="ignore").decode())
+
+    def _columns(self, record: Record) -> list[str]:
+        if self._asked:
+            return [record.column([name], "correct --column") for name in self._asked]
+        if known := [name for name in chats.COLUMNS if name in record.fields]:
+            return known
+        if len(record.fields) == 1 and self._used.keys() <= record.fields.keys():
+            return list(record.fields)
+        if self._used and record.fields.keys() <= self._unused.keys():  # Its text is absent.
+            return []
+        raise InputError(f"{record.place}, has {record.columns()}; {_FIX}")
+
+    def _text(self, record: Record, name: str) -> str:
+        value = record.fields[name]
+        try:
+            parts = chats.texts(_nested(value) if name != "text" else value, name)
+            text = "\n".join(filter(None, parts))
+        except chats.UnknownMessageError as error:
+            raise InputError(
+                f"{record.place}, has a message without content, only {error}; put its text "
+                "under content"
+            ) from None
+        if not text and value and not isinstance(value, float):
+            self._unused[name] = None
+        return text
+
+
+class Corpus:
+    """The files and folders that a command was given. Iterating yields all their passages."""
+
+    def __init__(self, paths: Iterable[Path], columns: Sequence[str] | None = None) -> None:
+        asked = [column_name(name) for name in columns or ()]
+        found: dict[Path, CorpusFile] = {}
+        for path in paths:
+            if not path.exists():
+                raise InputError(f"{path} is not a file or a folder; check the path")
+            for file in _files_in(path) if path.is_dir() else [path]:
+                found.setdefault(file.resolve(), CorpusFile(file, asked, path.is_dir()))
+        self.files = list(found.values())
+
+    def __iter__(self) -> Iterator[str]:
+        return itertools.chain.from_iterable(self.files)
+
+    def mixed(self) -> Iterator[str]:
+        """Yield a passage of each file in turn, for a reader that stops early."""
+        for start in range(0, len(self.files), 256):  # Each holds a file open.
+            turns = itertools.zip_longest(*self.files[start : start + 256])
+            yield from filter(None, itertools.chain.from_iterable(turns))
+
+    def summary(self) -> str:
+        """Say what has been read from each file, a line each."""
+        return "\n".join(file.summary() for file in self.files)
+
+
+def _files_in(folder: Path) -> list[Path]:
+    files = [
+        path
+        for path in sorted(folder.rglob("*"))
+        if path.is_file()
+        and not any(part.startswith((".", "__MACOSX")) for part in path.relative_to(folder).parts)
+    ]
+    if not (data := [path for path in files if not _ABOUT.fullmatch(path.name)] or files):
+        raise InputError(f"{folder} holds no files; give a corpus like the model's answers")
+    return data
+
+
+def _nested(value: Any) -> Any:
+    """Tables keep a conversation as JSON within a cell."""
+    if isinstance(value, str) and re.match(r'\[\s*\{\s*"(role|from|content)"', value):
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(value, strict=False)
+    return value
+
+
+def _holds(text: str, part: str) -> bool:
+    return text != part and f"\n{part}\n" in f"\n{text}\n"
 
 
 def _passages(lines: Iterable[str]) -> Iterator[str]:
     passage = ""
-    for line in lines:
+    for line in itertools.dropwhile(str.isspace, lines):
         # Blank lines stay with the line before them, since tokenizers join line breaks.
-        if len(passage) >= _PASSAGE and line.strip():
+        if len(passage) >= (_PASSAGE if line.strip() else 16 * _PASSAGE):
             yield from _cut(passage)
             passage = ""
         passage += line
@@ -80,35 +171,6 @@ def _passages(lines: Iterable[str]) -> Iterator[str]:
 
 
 def _cut(text: str) -> Iterator[str]:
-    """Cut a very long line, before a space where it has any."""
+    """Cut long text, before a space where it has any: tokenizing takes 200 bytes a character."""
     pieces = re.finditer(rf".{{1,{4 * _PASSAGE}}}(?= |\Z)|.{{{4 * _PASSAGE}}}", text, re.DOTALL)
     return (piece[0] for piece in pieces)
-
-
-def _record(line: str, place: str) -> str:
-    try:
-        record = json.loads(line, strict=False)
-    except ValueError as error:
-        raise InputError(f"{place}, is not a whole JSON record; {_FORMS}") from error
-    fields = record if isinstance(record, dict) else {}
-    text, messages = fields.get("text"), fields.get("messages")
-    if isinstance(messages, list) and all(isinstance(m, dict) and "role" in m for m in messages):
-        text = "\n".join(part for message in messages for part in _message(message, place))
-    elif text is None and "text" in fields:  # An empty cell of an exported table.
-        text = ""
-    elif not isinstance(text, str):
-        found = f"the keys {', '.join(fields)}" if fields else "no keys"
-        raise InputError(f"{place}, has {found}, but no text and no list of messages; {_FORMS}")
-    return text.encode(errors="ignore").decode()  # JSON can spell half a surrogate pair.
-
-
-def _message(message: dict[str, Any], place: str) -> Iterator[str]:
-    if not {"content", "tool_calls"} & message.keys():
-        raise InputError(f"{place}, has a message without content; {_FORMS}")
-    for key in ("reasoning_content", "reasoning", "content", "tool_calls"):
-        value = message.get(key)
-        for part in value if isinstance(value, list) else [value]:
-            if isinstance(part, dict) and key == "tool_calls":
-                yield json.dumps(part.get("function", part), ensure_ascii=False)
-            elif text := part.get("text") if isinstance(part, dict) else part:
-                yield str(text)

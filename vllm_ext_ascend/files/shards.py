@@ -1,7 +1,8 @@
 """A model's safetensors files: their headers, and single tensors or rows."""
 
 import functools
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -98,9 +99,15 @@ class Checkpoint:
 
     def read(self, name: str) -> "torch.Tensor":
         """Return a view of the file, whose pages leave memory with it."""
-        self.header(name)
-        with open_file(self.folder / self.shard_of[name]) as file:
-            return file.get_tensor(name)
+        return next(self.read_many([name]))[1]
+
+    def read_many(self, names: Iterable[str]) -> Iterator[tuple[str, "torch.Tensor"]]:
+        """Yield views in the order of `names`, opening a shard once for each run of its names."""
+        for shard, run in itertools.groupby(names, self.shard_of.__getitem__):
+            self.shard_headers(shard)
+            with open_file(self.folder / shard) as file:
+                for name in run:
+                    yield name, file.get_tensor(name)
 
     def read_rows(self, name: str, rows: Sequence[int]) -> "torch.Tensor":
         import torch

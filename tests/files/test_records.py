@@ -1,0 +1,125 @@
+"""Tables and lists, as people save them."""
+
+import gzip
+import json
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from vllm_ext_ascend.errors import InputError
+from vllm_ext_ascend.files.records import read_list, read_records
+
+ROWS = [{"text": 'a, "b"; c\nd', "label": "x"}, {"text": "it's é", "label": "y"}]
+CSV = 'text,label\n"a, ""b""; c\nd",x\nit\'s é,y\n'
+LIMIT = 16 * 2**20
+
+
+def separated(separator):
+    return (
+        CSV.replace(",x", f"{separator}x")
+        .replace(",y", f"{separator}y")
+        .replace(",l", f"{separator}l")
+    )
+
+
+def read(path):
+    return [record.fields for record in read_records(path, ["text", "label"])]
+
+
+TABLES = {
+    "plain.csv": CSV,
+    "semicolons.csv": separated(";"),
+    "tabs.txt": separated("\t"),
+    "pipes.csv": separated("|"),
+    "spaces.csv": separated(", "),
+    "excel.csv": ("sep=;\n" + separated(";")).replace("\n", "\r\n").encode("utf-8-sig"),
+    "unicode.txt": separated("\t").encode("utf-16"),
+    "ansi.csv": CSV.encode("cp1252"),
+    "title.csv": "Each text, with its label\nExported,today\n,\n" + CSV,
+    "empty-rows.csv": CSV.replace("x\n", "x\n\n,\n") + ",\n \n",
+    "header.CSV": CSV.replace("text,label", '"Text ","LABEL"'),
+    "trailing.csv": CSV.replace("label\n", "label,\n").replace("x\n", "x,\n"),
+    "packed.csv.gz": gzip.compress(CSV.encode(), mtime=0),
+    "lines.jsonl": "\n".join(map(json.dumps, ROWS)),
+    "array.json": json.dumps(ROWS),
+    "indented.json": json.dumps(ROWS, indent=2),
+    "indented.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
+}
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_tables(save, name):
+    assert read(save(TABLES[name], name)) == ROWS
+
+
+def test_parquet(tmp_path):
+    path = tmp_path / "a.parquet"
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS * 20), path, row_group_size=17)
+    assert read(path) == ROWS * 20
+    rows = [*ROWS * 20, {"text": "a" * (LIMIT + 1)}]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path)
+    with pytest.raises(InputError, match="row 41, has a record of more than"):
+        read(path)
+
+
+@given(
+    st.lists(st.fixed_dictionaries({"text": st.text(), "label": st.floats(0, 1e30)}), max_size=4),
+    st.sampled_from([None, 0, 2]),
+)
+def test_any_array_reads_as_json_does(tmp_path_factory, rows, indent):
+    path = tmp_path_factory.getbasetemp() / "array.json"
+    path.write_text(json.dumps(rows, indent=indent))
+    assert read(path) == rows
+
+
+def test_an_array_on_one_line_may_pass_the_limit_of_a_record(save):
+    rows = [{"text": "é" * 2**16, "label": n} for n in range(100)]
+    assert read(save(json.dumps(rows), "a.json")) == rows
+
+
+BAD = {
+    "cells.csv": (lambda: "text,label\na,x\nb,c,y\n", "line 3, has 3 cells"),
+    "quote.csv": (lambda: 'Title\n\ntext,label\n"a,x\nb,y\n', "line 4, has a stray quote"),
+    "twice.csv": (lambda: "text,Text\na,b\n", "two columns named text"),
+    "cut.jsonl": (lambda: '{"text": "a"}\n\n{"text": "b', "line 3, is not a whole JSON record"),
+    "cut.json": (lambda: '[{"text": "a"},\n', "never closes"),
+    "deep.json": (lambda: '{"text": ' + "[" * 10**6, "nested more than 100 deep"),
+    "nested.json": (lambda: '{"a":' * 101 + "1" + "}" * 101, "nested more than 100 deep"),
+    "long.jsonl": (lambda: '{}\n{"text": "' + "a" * 4 * LIMIT, "line 2, has a record of more"),
+    "long.csv": (lambda: 'text\n"' + ("a" * 999 + "\n") * 17000, "line 2, has a record of more"),
+    "book.xlsx": (lambda: "PK", "save it as CSV"),
+    "cut.parquet": (lambda: "PAR1", "cannot read .* as Parquet"),
+}
+
+
+@pytest.mark.parametrize("name", BAD)
+def test_bad_tables(save, name):
+    content, message = BAD[name]
+    with pytest.raises(InputError, match=message):
+        read(save(content(), name))
+
+
+@pytest.mark.parametrize(
+    ("content", "name"),
+    [
+        ("yes\n\n no \n", "a.txt"),
+        ("label\nyes\nno", "a.txt"),
+        ("Label\r\nyes\r\nno\r\n".encode("utf-16"), "a.txt"),
+        ("My labels\n\nlabel\nyes\nno", "a.txt"),
+        ('"yes",\n"no",\n', "a.csv"),
+        ("id;label\n1;yes\n;\n2;no\n", "a.csv"),
+        ('["yes", "no"]', "a.json"),
+        ('{"label": ["yes", "no"]}', "a.json"),
+        ('{"label": "yes"}\n{"label": "no"}', "a.jsonl"),
+    ],
+)
+def test_lists(save, content, name):
+    assert read_list(save(content, name), ["label"]) == ["yes", "no"]
+
+
+def test_a_plain_list_keeps_every_line(save):
+    assert read_list(save('"\n,\n[\nlabel\n'), ["label"]) == ['"', ",", "[", "label"]

@@ -1,0 +1,80 @@
+"""Stream JSON Lines, indented values or the items of an array, within limits."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from vllm_ext_ascend.errors import InputError
+from vllm_ext_ascend.files.text import MAX_RECORD, too_long
+
+MAX_DEPTH = 100
+# Python's parser takes NaN, raw tabs and half a surrogate pair, which streaming parsers refuse.
+_DECODER = json.JSONDecoder(strict=False)
+_BETWEEN = re.compile(r"[\s,]*")
+
+
+def read_values(path: Path, lines: Iterator[str]) -> Iterator[tuple[str, Any]]:
+    """Yield each value's place and the value. An outer array gives its items instead."""
+    text, at, number, in_array = "", 0, 1, False
+    while True:
+        start = _BETWEEN.match(text, at).end()  # type: ignore[union-attr]
+        number, at = number + text.count("\n", at, start), start
+        place = f"{path}, line {number}"
+        if text.startswith("]" if in_array else "[", at):
+            at, in_array = at + 1, not in_array
+            continue
+        try:
+            value, end = _DECODER.raw_decode(text, at)
+        except RecursionError:
+            raise _too_deep(place) from None
+        except ValueError as error:
+            text, at = text[at:], 0
+            unfinished = _ran_out(error)
+            if unfinished and len(text) > MAX_RECORD:
+                raise too_long(place) from None
+            if unfinished and (more := _take(lines, len(text))):
+                text += more
+                continue
+            if text or in_array:
+                cause = getattr(error, "msg", error) if text else "the array never closes"
+                raise InputError(
+                    f"{place}, is not a whole JSON record ({cause}); repair or remove it"
+                ) from None
+            return
+        if end - at > MAX_RECORD:
+            raise too_long(place)
+        _check_depth(value, place)
+        yield place, value
+        number, at = number + text.count("\n", at, end), end
+
+
+def _ran_out(error: ValueError) -> bool:
+    """Whether more text could mend the error: it lies in an open string or in the last token."""
+    return isinstance(error, json.JSONDecodeError) and (
+        error.msg.startswith("Unterminated") or len(error.doc) - error.pos < 16
+    )
+
+
+def _take(lines: Iterator[str], size: int) -> str:
+    """Take more than `size` characters: doubling keeps the time of a long record linear."""
+    taken = []
+    for line in lines:
+        taken.append(line)
+        if (size := size - len(line)) < 0:
+            break
+    return "".join(taken)
+
+
+def _check_depth(value: Any, place: str) -> None:
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        if not (level := [item for item in level if isinstance(item, dict | list)]):
+            return
+        level = [v for item in level for v in (item.values() if isinstance(item, dict) else item)]
+    raise _too_deep(place)
+
+
+def _too_deep(place: str) -> InputError:
+    return InputError(f"{place}, is nested more than {MAX_DEPTH} deep; flatten it")

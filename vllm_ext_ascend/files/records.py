@@ -1,0 +1,144 @@
+"""Read records from JSON Lines, a JSON array, CSV or Parquet, as people save them."""
+
+import itertools
+import re
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from vllm_ext_ascend.errors import InputError, first_line
+from vllm_ext_ascend.files import tables
+from vllm_ext_ascend.files.json_values import read_values
+from vllm_ext_ascend.files.tables import column_name
+from vllm_ext_ascend.files.text import MAX_RECORD, read_lines, too_long
+from vllm_ext_ascend.logs import logger
+
+FORMATS = {
+    **dict.fromkeys((".json", ".jsonl", ".ndjson"), "JSON"),
+    **dict.fromkeys((".csv", ".tsv"), "CSV"),
+    **dict.fromkeys((".parquet", ".pq"), "Parquet"),
+}
+_UNREAD = (".xlsx", ".xls", ".ods", ".docx", ".pdf", ".zip", ".tar", ".tgz", ".arrow")
+VALUE = "value"  # The column of a JSON value that is not an object.
+
+
+@dataclass(frozen=True)
+class Record:
+    place: str  # Such as "train.csv, line 3", for messages.
+    fields: dict[str, Any]  # By `column_name`. CSV gives strings, and "" for an empty cell.
+
+    def column(self, names: Sequence[str], fix: str) -> str:
+        """Return the first of `names` that the record has."""
+        for name in map(column_name, names):
+            if name in self.fields:
+                return name
+        raise InputError(f"{self.place}, has {self.columns()}, but no {' or '.join(names)}; {fix}")
+
+    def columns(self) -> str:
+        names = [name[:40] for name in itertools.islice(self.fields, 12)]
+        return f"the columns {', '.join(names)}" if names else "no columns"
+
+
+class File:
+    """A file's format, which is JSON, CSV, Parquet or text, and its content. Read it once."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        suffixes = [suffix.lower() for suffix in path.suffixes[-2:]]
+        if unread := [suffix for suffix in suffixes if suffix in _UNREAD]:
+            raise InputError(f"{path} is a {unread[0]} file; unpack it, or save it as CSV or text")
+        self.format = next((FORMATS[s] for s in reversed(suffixes) if s in FORMATS), "text")
+        self.lines: Iterator[str] = iter(())
+        if self.format != "Parquet":
+            lines = read_lines(path)
+            blank, first = next(((n, x) for n, x in enumerate(lines) if x.strip()), (0, ""))
+            self.lines = itertools.chain(
+                itertools.repeat("\n", blank), filter(None, [first]), lines
+            )
+            # A pipe has no suffix, and JSON Lines are often saved as .txt.
+            if re.match(r'\s*(\[\s*)?\{\s*"', first):
+                self.format = "JSON"
+
+    def records(self, known: Collection[str]) -> Iterator[Record]:
+        known = {column_name(name) for name in known}
+        if self.format == "Parquet":
+            rows = _read_parquet(self.path)
+        elif self.format == "JSON":
+            rows = _unwrapped(read_values(self.path, self.lines), known)
+        else:
+            rows = tables.read_rows(self.path, self.lines, known)
+        for place, row in rows:
+            fields = row if isinstance(row, dict) else {VALUE: row}
+            yield Record(place, {column_name(name): value for name, value in fields.items()})
+
+
+def read_records(path: Path, known: Collection[str]) -> Iterator[Record]:
+    """Yield each record. The columns that the caller could use, `known`, find the header."""
+    return File(path).records(known)
+
+
+def read_list(path: Path, names: Sequence[str]) -> list[str]:
+    """Read one item a line, a JSON array, or a table's column that has one of `names`."""
+    file = File(path)
+    if file.format in ("CSV", "text"):
+        lines = list(file.lines)
+        file.lines = iter(lines)
+        if not _has_header(lines, names):
+            if file.format == "text":
+                return [line.strip() for line in lines if line.strip()]
+            return _only_cells(path, lines, names)
+        logger.warning(f"{path} has a header, which is not read as an item")
+    fix = "rename the column to read"
+    values = (r.fields[r.column([*names, VALUE], fix)] for r in file.records(names))
+    items = (item for value in values for item in (value if isinstance(value, list) else [value]))
+    return [text for item in items if item is not None and (text := str(item).strip())]
+
+
+def _has_header(lines: Sequence[str], names: Sequence[str]) -> bool:
+    """A lone name is a header only at the top, or below a title and an empty row."""
+    rows = [[cell for cell in tables.split(line) if cell] for line in lines[:50]]
+    return any(
+        {*map(column_name, row)} & {*map(column_name, names)} and (len(row) > 1 or not above)
+        for above, row in zip([[], *rows], rows, strict=False)
+    )
+
+
+def _only_cells(path: Path, lines: Sequence[str], names: Sequence[str]) -> list[str]:
+    rows = [[cell for cell in tables.split(line) if cell] for line in lines]
+    if any(len(row) > 1 for row in rows):
+        raise InputError(f"{path} has several columns; head the one to read with {names[0]}")
+    return [row[0] for row in rows if row]
+
+
+def _unwrapped(values: Iterator[tuple[str, Any]], known: set[str]) -> Iterator[tuple[str, Any]]:
+    """Open an object such as {"version": 1, "data": [...]}, if it is all that the file holds."""
+    head = list(itertools.islice(values, 2))
+    if len(head) == 1 and isinstance(whole := head[0][1], dict):
+        lists = [(name, value) for name, value in whole.items() if isinstance(value, list)]
+        if len(lists) == 1 and known.isdisjoint(map(column_name, whole)):
+            name, items = lists[0]
+            head = [(f"{head[0][0]}, {name}[{n}]", item) for n, item in enumerate(items)]
+    yield from itertools.chain(head, values)
+
+
+def _read_parquet(path: Path) -> Iterator[tuple[str, Any]]:
+    import pyarrow.parquet
+
+    try:
+        with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+            number = 1
+            for index in range(file.num_row_groups):
+                group = file.metadata.row_group(index)
+                if group.total_byte_size > 4 * MAX_RECORD * max(group.num_rows, 1):
+                    raise too_long(f"{path}, from row {number}")
+                for batch in file.iter_batches(16, [index], use_threads=False):
+                    for row in range(len(batch)):
+                        place, record = f"{path}, row {number}", batch.slice(row, 1)
+                        if record.nbytes > MAX_RECORD:
+                            raise too_long(place)
+                        yield place, record.to_pylist()[0]
+                        number += 1
+    except (pyarrow.ArrowException, OSError) as error:
+        cause = first_line(error)
+        raise InputError(f"cannot read {path} as Parquet ({cause}); copy it again") from error

@@ -1,0 +1,98 @@
+"""Read the rows of CSV, whatever its separator, and wherever its header stands."""
+
+import csv
+import itertools
+import re
+import unicodedata
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+
+from vllm_ext_ascend.errors import InputError
+from vllm_ext_ascend.files.text import MAX_RECORD, too_long
+
+_HEAD = 50  # The header is among this many lines,
+_WIDTH = 4096  # and its separator shows within this many characters.
+
+
+def column_name(name: object) -> str:
+    """Return the spelling under which `Input Text `, `input-text` and `input_text` are one."""
+    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", str(name)).strip().casefold())
+
+
+def split(line: str) -> list[str]:
+    return [cell.strip() for cell in next(csv.reader([line[:_WIDTH]], _dialect(line)), [])]
+
+
+def read_rows(
+    path: Path, lines: Iterator[str], known: Collection[str]
+) -> Iterator[tuple[str, dict[str, str]]]:
+    """Yield each row's place and cells. The header is the line with the most `known` names."""
+    head = list(_take_head(lines))
+
+    def rank(index: int) -> tuple[int, bool, bool]:
+        names = {column_name(cell) for cell in split(head[index]) if cell}
+        return len(names.intersection(known)), len(names) > 1, bool(names)
+
+    if not head:
+        return
+    top = max(range(len(head)), key=rank)
+    dialect = _dialect(head[top])
+    rows = _rows(path, itertools.chain(head[top:], lines), dialect, top)
+    names = [column_name(cell) for cell in next(rows, ("", []))[1]]
+    if twice := [name for name in known if names.count(name) > 1]:
+        raise InputError(f"{path} has two columns named {twice[0]}; rename one")
+    for place, cells in rows:
+        if len(names) == 1:  # A single column is typed without quotes around its commas.
+            cells = [dialect.delimiter.join(cells)]
+        if any(cell.strip() for cell in cells[len(names) :]):
+            raise InputError(
+                f"{place}, has {len(cells)} cells, but the header has {len(names)}; put quotes "
+                f"around text that holds {dialect.delimiter!r}"
+            )
+        row = itertools.zip_longest(names, cells, fillvalue="")
+        yield place, {name: cell.strip() for name, cell in row if name}
+
+
+def _take_head(lines: Iterator[str]) -> Iterator[str]:
+    for line in itertools.islice(lines, _HEAD):
+        yield line
+        if len(line) > MAX_RECORD // _HEAD:
+            return
+
+
+def _dialect(line: str) -> type[csv.Dialect]:
+    """Take only the separator from the sniffer, which errs about quotes."""
+
+    class Dialect(csv.excel):
+        skipinitialspace = True
+
+    try:
+        Dialect.delimiter = csv.Sniffer().sniff(line[:_WIDTH], ",;\t|").delimiter
+    except csv.Error:  # One column.
+        Dialect.delimiter = ","
+    return Dialect
+
+
+def _rows(
+    path: Path, lines: Iterable[str], dialect: type[csv.Dialect], skipped: int
+) -> Iterator[tuple[str, list[str]]]:
+    place, size = f"{path}, line {skipped + 1}", 0
+
+    def measured() -> Iterator[str]:
+        nonlocal size
+        for line in lines:
+            if (size := size + len(line)) > MAX_RECORD:
+                raise too_long(place)
+            yield line.rstrip(" \n") + "\n" if line.rstrip(" \n").endswith('"') else line
+
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
+    reader = csv.reader(measured(), dialect, strict=True)
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                yield place, cells
+            place, size = f"{path}, line {skipped + reader.line_num + 1}", 0
+    except csv.Error as error:
+        raise InputError(
+            f'{place}, has a stray quote ({error}); quote the cell, and double each " within it'
+        ) from error

@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import requests
@@ -24,23 +24,17 @@ def serving(
     command: Sequence[str | Path], log: Path, env: Mapping[str, str] | None = None
 ) -> Iterator[str]:
     """Start `command` on a free port, and yield its address once it is healthy."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    address, url = free_address()
     with log.open("w") as output:
         server = subprocess.Popen(
-            [*command, "--host", "127.0.0.1", "--port", str(port)],
+            [*command, *address],
             env={**CPU_DEFAULTS, **LOCAL, **os.environ, **(env or {})},
             stdout=output,
             stderr=subprocess.STDOUT,
             start_new_session=True,
         )
     try:
-        url = f"http://127.0.0.1:{port}"
-        deadline = time.monotonic() + START_SECONDS
-        while not _healthy(url):
-            if server.poll() is not None or time.monotonic() > deadline:
-                raise RuntimeError(f"the server did not start:\n{log.read_text()[-6000:]}")
-            time.sleep(0.5)
+        await_health(url, lambda: server.poll() is None, log)
         yield url
     finally:
         server.terminate()
@@ -49,6 +43,21 @@ def serving(
         with contextlib.suppress(ProcessLookupError):
             os.killpg(server.pid, signal.SIGKILL)  # Workers that outlived it.
         server.wait()
+
+
+def free_address() -> tuple[list[str], str]:
+    """Return the flags and the URL of a free port on this machine."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    return ["--host", "127.0.0.1", "--port", str(port)], f"http://127.0.0.1:{port}"
+
+
+def await_health(url: str, alive: Callable[[], bool], log: Path) -> None:
+    deadline = time.monotonic() + START_SECONDS
+    while not _healthy(url):
+        if not alive() or time.monotonic() > deadline:
+            raise RuntimeError(f"the server did not start:\n{log.read_text()[-6000:]}")
+        time.sleep(0.2)
 
 
 def _healthy(url: str) -> bool:

@@ -9,7 +9,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.engine.test_quantized_models import TOLERANCE
-from tests.support import ascend, models, oracle, wemm
+from tests.support import models, oracle, wemm
+from tests.support.ascend import layers as ascend
 from tests.support.engine import PROMPTS, EngineError, run_engine
 from tests.support.tokenizer import tiny_tokenizer
 from vllm_ext_ascend.quantizer.convert import quantize

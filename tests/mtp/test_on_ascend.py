@@ -9,9 +9,11 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.mtp import checks, moe_double
+from tests.mtp import checks
 from tests.mtp.reference import Reference
-from tests.support import ascend, models
+from tests.support import models
+from tests.support.ascend import layers as ascend
+from tests.support.ascend.operators import experts as moe_double
 from tests.support.engine import EngineError
 from tests.support.heads import assert_restricted
 from vllm_ext_ascend.draft.vocab import write_draft_vocab

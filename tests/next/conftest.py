@@ -10,7 +10,7 @@ import pytest
 
 from tests.mtp.conftest import checkpoint  # noqa: F401
 from tests.next import stock
-from tests.support import ascend
+from tests.support.ascend import layers as ascend
 from tests.wemm.conftest import dense, published  # noqa: F401
 
 

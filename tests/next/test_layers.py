@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from tests.next import stock
-from tests.support import ascend, oracle, qwen4exp
+from tests.support import oracle, qwen4exp
+from tests.support.ascend import layers as ascend
 from tests.support.engine import PROMPTS
 from tests.support.heads import DEFAULT_LABELS, assert_restricted, ids_of
 

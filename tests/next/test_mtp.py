@@ -8,7 +8,7 @@ import torch
 from tests.mtp import test_on_ascend as on_ascend
 from tests.mtp.reference import Reference
 from tests.next import stock
-from tests.support import ascend
+from tests.support.ascend import layers as ascend
 from tests.support.engine import EngineError
 from tests.support.heads import assert_restricted
 from vllm_ext_ascend.draft.vocab import write_draft_vocab

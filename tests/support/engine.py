@@ -1,18 +1,25 @@
-"""Run jobs on a real vLLM, each in a fresh process forked from one that has imported it."""
+"""Run jobs on a real vLLM, each in a fresh process forked from one that has imported it.
+
+`on` names the engine: "cpu"; "A2", "A3", "950" or "310P" for vllm-ascend over the test double of
+that chip; or "cuda" or "npu" for this machine's device.
+"""
 
 import contextlib
 import functools
-import multiprocessing
+import multiprocessing.connection
 import os
 import pickle
-import sys
 import tempfile
 import traceback
 
+import pytest
 import torch
 
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["tests.support.preload"])
+from tests.support import ascend
+from tests.support.forks import forked
+
+DEVICES = ("cuda", "npu")
+WITHOUT_PLUGIN = {"VLLM_PLUGINS": ascend.PLUGINS}
 DEFAULTS = {
     "dtype": "float32",
     "enforce_eager": True,
@@ -24,6 +31,9 @@ DEFAULTS = {
     "max_logprobs": -1,
     "logprobs_mode": "raw_logits",
 }
+# Float16 suits every chip. Ascend's runner ignores `logprobs_mode`, so no engine is asked for it.
+_OFF_THE_CPU = {"dtype": "float16", "logprobs_mode": "raw_logprobs", "gpu_memory_utilization": 0.3}
+GRAPH_SIZES = {"max_cudagraph_capture_size": 8}
 # Lengths on both sides of each threshold of the CPU kernels.
 PROMPTS = [[7 + (31 * i + 17 * length) % 250 for i in range(length)] for length in (2, 9, 70)]
 
@@ -32,26 +42,43 @@ class EngineError(Exception):
     """The child's last error, as `Type: message`. Its traceback is in the captured output."""
 
 
-def in_process(function, *arguments, env=None):
+def engines(*names):
+    """Parameters for a test's `on`. A real device carries its marker, and skips where absent."""
+    return [
+        pytest.param(name, marks=[getattr(pytest.mark, name)] if name in DEVICES else [])
+        for name in names
+    ]
+
+
+def in_process(function, *arguments, on="cpu", env=None):
     """Return `function(*arguments)` from a new process. Both must be picklable."""
-    ours, theirs = _CONTEXT.Pipe(duplex=False)
-    child = _CONTEXT.Process(target=_serve, args=(theirs, env or {}, function, arguments))
-    child.start()
-    theirs.close()
-    try:
-        failed, result, output = _receive(ours)
-    finally:
-        child.kill()
-        child.join()
-    print(output)
+    ours, theirs = multiprocessing.Pipe(duplex=False)
+    with tempfile.NamedTemporaryFile("r", errors="replace") as log:
+        try:
+            with forked(on, env or {}, log.name, _answer, theirs, function, arguments) as child:
+                multiprocessing.connection.wait([ours, child.sentinel])
+                if not ours.poll():
+                    raise RuntimeError("the engine's process died without an answer")
+                failed, result = ours.recv()
+        finally:
+            print(log.read())
     if failed:
         raise EngineError(result)
     return result
 
 
-def run_engine(job, model, *arguments, env=None, **options):
-    """Return `job(llm, *arguments)` for a new `vllm.LLM`."""
-    return in_process(functools.partial(with_engine, job, model, *arguments, **options), env=env)
+def run_engine(job, model, *arguments, on="cpu", graphs=False, env=None, **options):
+    """Return `job(llm, *arguments)` for a new `vllm.LLM` with these options."""
+    if on != "cpu":
+        options = _OFF_THE_CPU | options
+    if graphs:
+        options = {"enforce_eager": False, "compilation_config": GRAPH_SIZES} | options
+        if on in ascend.CHIPS:
+            options["additional_config"] = ascend.GRAPH_CONFIG | options.get(
+                "additional_config", {}
+            )
+    start = functools.partial(with_engine, job, model, *arguments, **options)
+    return in_process(start, on=on, env=env)
 
 
 @contextlib.contextmanager
@@ -80,6 +107,11 @@ def next_logits(llm, prompts=PROMPTS):
     return torch.tensor([[step[token].logprob for token in range(vocab)] for step in steps])
 
 
+def next_logprobs(llm, prompts=PROMPTS):
+    """Like `next_logits`, in the form that every engine can give."""
+    return next_logits(llm, prompts).log_softmax(-1)
+
+
 def resident_tensors(model):
     """For `llm.apply_model`: the dtype and shape of each distinct tensor that a module holds."""
     found = {}
@@ -96,9 +128,8 @@ def with_engine(job, model, *arguments, **options):
     from vllm import LLM
 
     options = DEFAULTS | options
-    if options["enforce_eager"]:  # Even then, vLLM would compile helpers of its sampler.
-        os.environ["TORCH_COMPILE_DISABLE"] = "1"
-        torch._dynamo.config.disable = True
+    if options["enforce_eager"]:
+        never_compile()
     llm = LLM(str(model), **options)
     try:
         return job(llm, *arguments)
@@ -106,24 +137,17 @@ def with_engine(job, model, *arguments, **options):
         llm.llm_engine.engine_core.shutdown()
 
 
-def _serve(pipe, env, function, arguments):
-    os.environ.update(env)
-    with tempfile.TemporaryFile("w+", errors="replace") as log:
-        for descriptor in (1, 2):
-            os.dup2(log.fileno(), descriptor)
-        try:
-            outcome = False, function(*arguments)
-        except Exception as error:
-            traceback.print_exc()
-            outcome = True, f"{type(error).__name__}: {error}"
-        sys.stdout.flush()
-        log.seek(0)
-        # Plain pickle: the pipe's own would share tensors through this process, which ends now.
-        pipe.send_bytes(pickle.dumps((*outcome, log.read())))
+def never_compile():
+    """Even when eager, vLLM would compile helpers of its sampler."""
+    os.environ["TORCH_COMPILE_DISABLE"] = "1"
+    torch._dynamo.config.disable = True
 
 
-def _receive(pipe):
+def _answer(pipe, function, arguments):
     try:
-        return pipe.recv()
-    except EOFError:
-        raise RuntimeError("the engine's process died without an answer") from None
+        outcome = False, function(*arguments)
+    except Exception as error:
+        traceback.print_exc()
+        outcome = True, f"{type(error).__name__}: {error}"
+    # Plain pickle: the pipe's own would share tensors through this process, which ends now.
+    pipe.send_bytes(pickle.dumps(outcome))

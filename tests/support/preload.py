@@ -1,5 +1,9 @@
-"""What the fork server imports once, for every engine that the tests start."""
+"""What a fork server imports once, for every engine that the tests start.
 
+It loads no general plugin, so a child's environment still chooses them.
+"""
+
+import gc
 import importlib
 import os
 
@@ -11,8 +15,15 @@ os.environ.update(
     VLLM_NO_USAGE_STATS="1",
     GLOO_SOCKET_IFNAME="lo",
 )
-for name in ("vllm.entrypoints.llm", "vllm.v1.worker.gpu_worker", "tests.support.models"):
+os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "fork")
+gc.disable()
+importlib.import_module("vllm.entrypoints.llm")
+if "NPU_DOUBLE_CHIP" in os.environ:  # Its patches come before any worker's modules.
+    importlib.import_module("vllm.platforms").current_platform.pre_register_and_update()
+for name in ("vllm.v1.worker.gpu_worker", "tests.support.models"):
     importlib.import_module(name)
+gc.freeze()  # Or each child's collections would walk, and so copy, all of this.
+gc.enable()
 
 # vLLM inspects each new model class in a subprocess, which would import everything again.
 importlib.import_module("vllm.model_executor.models.registry")._run_in_subprocess = lambda f: f()

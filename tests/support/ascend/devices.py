@@ -1,0 +1,67 @@
+"""Make "npu" mean the CPU, PrivateUse1 the CPU's dispatch key, and HCCL Gloo."""
+
+import contextlib
+
+import torch
+from torch import distributed
+
+
+def _host(value):
+    return "cpu:0" if type(value) is str and value.partition(":")[0] == "npu" else value
+
+
+class OnHost(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, _, args=(), kwargs=None):
+        if function is torch.device and args[:1] == ("npu",):
+            args = args[:1]
+        if function is torch.device or function is torch.Tensor.to:
+            args = tuple(map(_host, args))
+        if kwargs:
+            kwargs = {name: _host(value) for name, value in kwargs.items() if name != "pin_memory"}
+        return function(*args, **kwargs or {})
+
+
+def install():
+    impl = torch.library.Library.impl
+    start, new_group = distributed.init_process_group, distributed.new_group
+
+    def impl_on_host(library, name, function, dispatch_key="", **options):
+        key = "CPU" if dispatch_key == "PrivateUse1" else dispatch_key
+        return impl(library, name, function, key, **options)
+
+    def gloo_group(ranks=None, backend=None, pg_options=None, **options):
+        return new_group(ranks, backend="gloo", **options)
+
+    torch.library.Library.impl = impl_on_host
+    distributed.is_hccl_available = lambda: False
+    distributed.is_backend_available = lambda name: name in ("hccl", "gloo")
+    distributed.init_process_group = lambda backend=None, **options: start("gloo", **options)
+    distributed.new_group = gloo_group
+    distributed.all_gather = _uneven_all_gather
+    distributed.ProcessGroupGloo.get_hccl_comm_name = lambda *_: "group"
+
+
+def _uneven_all_gather(parts, tensor, group=None):
+    """HCCL gathers parts of different lengths, which Gloo refuses."""
+    parts[distributed.get_rank(group)].copy_(tensor)
+    for rank, part in enumerate(parts):
+        distributed.broadcast(part, group=group, group_src=rank)
+
+
+def hide_from_dynamo(wrapper):
+    """Leave `OnHost` while one of vLLM's compiled modules runs."""
+    compiled = wrapper.TorchCompileWithNoGuardsWrapper
+    construct = compiled.__init__
+
+    def construct_and_hide(model, *args, **kwargs):
+        construct(model, *args, **kwargs)
+        call = type(model).__call__
+
+        def plain_call(*args, **kwargs):
+            active = torch._C._len_torch_function_stack()
+            with torch.overrides._pop_mode_temporarily() if active else contextlib.nullcontext():
+                return call(*args, **kwargs)
+
+        type(model).__call__ = plain_call
+
+    compiled.__init__ = construct_and_hide

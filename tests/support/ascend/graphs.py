@@ -1,0 +1,136 @@
+"""The double of ACL graphs: Python runs only at capture, and a replay repeats its operators."""
+
+import contextlib
+import traceback
+from typing import ClassVar
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+from tests.support.ascend.runtime import Idle
+
+_WAITS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+
+
+class Graph:
+    steps = None  # The list that is being recorded into.
+    updating = False
+    replays = 0
+    waits: ClassVar = set()
+
+    def capture_begin(self, **_):
+        self.program = Graph.steps = []
+
+    def capture_end(self):
+        Graph.steps = None
+
+    def replay(self):
+        Graph.replays += 1
+        _resume(iter(self.program))
+
+
+class ExternalEvent(Idle):
+    """A replay stops at `wait` until `record`, so that attention can get its new lengths."""
+
+    ready, waiting = False, None
+
+    def wait(self, *_):
+        Graph.steps.append(self)
+
+    def record(self, *_):
+        waiting, self.waiting, self.ready = self.waiting, None, self.waiting is None
+        if waiting:
+            _resume(waiting)
+
+
+def _resume(steps):
+    for step in steps:
+        if isinstance(step, ExternalEvent):
+            ready, step.ready = step.ready, False
+            if not ready:
+                step.waiting = steps
+                return
+        elif isinstance(step, list):
+            _resume(iter(step))
+        else:
+            _repeat(*step)
+
+
+@torch.inference_mode()
+def _repeat(function, args, kwargs, result):
+    """Write into the tensors that the capture returned, which later steps read."""
+    fresh = function(*args, **kwargs)
+    for old, new in zip(tree_leaves(result), tree_leaves(fresh), strict=False):
+        if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
+            old.copy_(new)
+
+
+def launch(function, /, *args, **kwargs):
+    """Call a stand-in for one kernel, which a graph records as one step."""
+    steps = Graph.steps
+    if steps is None:
+        return function(*args, **kwargs)
+    with _disable_current_modes():
+        Graph.steps = None
+        result = None if Graph.updating else function(*args, **kwargs)
+        Graph.steps = steps
+    steps.append((function, args, kwargs, result))
+    return result
+
+
+class _Recorder(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __torch_dispatch__(self, function, _, args=(), kwargs=None):
+        kwargs, keys = kwargs or {}, torch.DispatchKey
+        if isinstance(function, torch._ops.HigherOrderOperator):
+            with self:
+                return function.py_kernels[keys.CompositeExplicitAutograd](*args, **kwargs)
+        if function.namespace in ("vllm", "ext_ascend"):  # Python, so record what it launches.
+            with self:
+                return function.redispatch(torch._C.DispatchKeySet(keys.CPU), *args, **kwargs)
+        if _WAITS & set(function.tags):
+            frames = reversed(traceback.extract_stack())
+            frame = next(frame for frame in frames if "/vllm" in frame.filename)
+            Graph.waits.add(f"{function.name()} at {frame.filename}:{frame.lineno}")
+        return launch(function, *args, **kwargs)
+
+
+@contextlib.contextmanager
+def _capture(graph, **_):
+    graph.capture_begin()
+    with _Recorder():
+        yield
+    graph.capture_end()
+
+
+def install():
+    outer = []
+
+    def group_begin(_):
+        outer.append(Graph.steps)
+        Graph.steps = []
+
+    def group_end(_):
+        group, Graph.steps = Graph.steps, outer.pop()
+        Graph.steps.append(group)
+        return group
+
+    def update_begin(_, group):
+        group.clear()
+        Graph.steps, Graph.updating = group, True
+
+    def update_end(_):
+        Graph.steps, Graph.updating = None, False
+
+    vars(torch.npu).update(
+        NPUGraph=Graph,
+        ExternalEvent=ExternalEvent,
+        graph=_capture,
+        is_current_stream_capturing=lambda: Graph.steps is not None and not Graph.updating,
+        graph_task_group_begin=group_begin,
+        graph_task_group_end=group_end,
+        graph_task_update_begin=update_begin,
+        graph_task_update_end=update_end,
+    )

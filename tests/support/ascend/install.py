@@ -1,0 +1,42 @@
+"""Put the double in place of the device. `import torch` calls `install`, before vLLM loads."""
+
+import contextlib
+import importlib
+import os
+
+import torch
+
+from tests.support import npu_double
+from tests.support.ascend import devices, graphs, modules, runtime
+from vllm_ext_ascend.patching import after_import
+
+_FOR_EVER = contextlib.ExitStack()
+
+
+def install():
+    npu = _FOR_EVER.enter_context(npu_double.installed(os.environ["NPU_DOUBLE_CHIP"]))
+    modules.install(npu)
+    runtime.install(npu)
+    graphs.install()
+    _FOR_EVER.enter_context(devices.OnHost())
+    devices.install()
+    if npu.chip != "310P":  # It has no Triton.
+        from tests.support.ascend import triton_ascend
+
+        _FOR_EVER.enter_context(triton_ascend.interpreted())
+    importlib.import_module("tests.support.ascend.operators.table").install(npu)
+    after_import("vllm.compilation.wrapper", devices.hide_from_dynamo)
+    after_import("vllm_ascend.cpu_binding", _skip("bind_cpus"))
+    after_import("vllm_ascend.model_executor.warmup.kernel_warmup", _skip("kernel_warmup"))
+    after_import("vllm_ext_ascend.ops.backends", lambda module: _use_npu_kernels(module.TUNED))
+    after_import("vllm_ext_ascend.kernels.selection", lambda m: _use_npu_kernels(m.PACKAGES))
+    torch.accelerator.synchronize = lambda *_: None  # Dynamo needs a function of its own.
+
+
+def _skip(name):
+    return lambda module: setattr(module, name, runtime.nothing)
+
+
+def _use_npu_kernels(packages):
+    """The double's tensors are CPU tensors."""
+    packages["cpu"] = packages["npu"]

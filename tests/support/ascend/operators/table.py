@@ -1,0 +1,81 @@
+"""Put each stand-in where vllm-ascend looks for it."""
+
+import functools
+import importlib
+
+import torch
+
+from tests.support import npu_double
+from tests.support.ascend.graphs import launch
+from tests.support.ascend.operators import atlas_310p, attention, delta_net, experts, latent
+from tests.support.ascend.runtime import nothing
+
+_OWN = torch.library.Library("_C_ascend", "FRAGMENT")
+# What torch.compile needs to know of an operator.
+_SHAPES = {
+    "npu_rms_norm": lambda x, *_: (x.new_empty(x.shape), _row_statistics(x)),
+    "npu_add_rms_norm": lambda x, *_: (
+        x.new_empty(x.shape),
+        _row_statistics(x),
+        x.new_empty(x.shape),
+    ),
+    "npu_swiglu": lambda x, *_: x.new_empty((*x.shape[:-1], x.shape[-1] // 2)),
+}
+
+
+def install(npu):
+    for name in npu_double._OPERATORS:  # Dynamo cannot follow the double's `__getattr__`.
+        setattr(npu, name, getattr(npu, name))
+    for name, shapes in _SHAPES.items():
+        torch.library.register_fake(getattr(npu, name), shapes, allow_override=True)
+    for fused in (
+        attention.npu_fused_infer_attention_score,
+        latent.npu_fused_infer_attention_score_v2,
+    ):
+        name = fused.__name__
+        getattr(npu, name).out = functools.partial(launch, _into, getattr(npu, name))
+        setattr(npu, f"_{name}_get_max_workspace", lambda *_, **__: torch.empty(1))
+    npu._npu_matmul_add_fp32 = nothing
+    npu.empty_with_format = lambda size, dtype, **_: torch.zeros(size, dtype=dtype)
+    _OWN.define("device_print(str text) -> ()")
+    _OWN.define("device_print_tensor(Tensor x) -> ()")
+    torch.ops._C_ascend.get_physical_device_id = lambda index: index
+    for owner, kernels in (
+        (npu, atlas_310p.KERNELS),
+        (importlib.import_module("fla_npu.ops.ascendc"), delta_net.KERNELS),
+        (
+            torch.ops._C_ascend,
+            (experts.moe_gating_top_k, npu_gemma_rms_norm, npu_add_rms_norm_bias),
+        ),
+    ):
+        for kernel in kernels:
+            setattr(owner, kernel.__name__, _counted(npu, kernel))
+
+
+def _counted(npu, kernel):
+    def counted(*args, **kwargs):
+        if torch.compiler.is_compiling():
+            return kernel(*args, **kwargs)
+        npu.calls.append(kernel.__name__)
+        return launch(kernel, *args, **kwargs)
+
+    return counted
+
+
+def _into(fused, *args, out, workspace=None, **kwargs):
+    out[0].copy_(fused(*args, **kwargs)[0].view(out[0].shape))
+
+
+def _row_statistics(x):
+    return x.new_empty((*x.shape[:-1], 1), dtype=torch.float32)
+
+
+def npu_gemma_rms_norm(x, gamma, epsilon):
+    """vllm-ascend's own kernel, which takes a slice, unlike torch_npu's."""
+    rstd = (x.float().square().mean(-1, keepdim=True) + epsilon).rsqrt()
+    return (x * rstd * (1 + gamma.float())).to(x.dtype), rstd
+
+
+def npu_add_rms_norm_bias(x, residual, gamma, bias, epsilon):
+    out, rstd, total = torch.ops.npu_double.npu_add_rms_norm(x, residual, gamma, epsilon)
+    return out if bias is None else out + bias, rstd, total

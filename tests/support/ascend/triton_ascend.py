@@ -1,0 +1,91 @@
+"""Run vllm-ascend's own Triton kernels in the interpreter, with Triton-Ascend's extensions."""
+
+import contextlib
+import functools
+import types
+
+import numpy as np
+import triton
+import triton.language as tl
+from triton import _utils
+from triton.backends import backends
+from triton.backends.compiler import GPUTarget
+from triton.language.semantic import TritonSemantic
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+from tests.support import triton_host
+from tests.support.ascend.graphs import launch
+
+_CORES = {"num_aicore": 2, "num_vectorcore": 2, "multiprocessor_count": 2, "max_shared_mem": 2**18}
+_DRIVER = types.SimpleNamespace(
+    is_active=lambda: True,
+    utils=types.SimpleNamespace(get_device_properties=lambda _: _CORES),
+    get_current_target=lambda: GPUTarget("npu", "Ascend910B", 0),
+    get_current_device=lambda: 0,
+    get_benchmarker=lambda: None,
+)
+
+
+@contextlib.contextmanager
+def interpreted():
+    """For the rest of the process: not all of this is undone."""
+    backends["cpu"] = types.SimpleNamespace(driver=_DRIVER, compiler=None)
+    triton.runtime.driver.set_active(_DRIVER)
+    triton.runtime.Autotuner.run = _run_first_config
+    tl.extract_slice, tl.insert_slice, tl.get_element = _extract_slice, _insert_slice, _get_element
+    _utils.is_power_of_two, TritonSemantic.arange = lambda _: True, _arange
+    with triton_host.interpreted():
+        run = triton.JITFunction.run
+        triton.JITFunction.run = lambda *args, **kwargs: launch(run, *args, **kwargs)
+        InterpreterBuilder.binary_op = functools.partialmethod(
+            _binary_op, original=InterpreterBuilder.binary_op
+        )
+        yield
+
+
+def _run_first_config(tuner, *args, **kwargs):
+    return tuner.fn.run(*args, **kwargs, **tuner.configs[0].all_kwargs())
+
+
+def _arange(semantic, start, end, *, ret_ty=None):
+    """Blocks need not be a power of two."""
+    kind, builder = ret_ty or tl.block_type(tl.int32, [end - start]), semantic.builder
+    return semantic.tensor(builder.create_make_range(kind.to_ir(builder), start, end), kind)
+
+
+def _binary_op(builder, left, right, operation, original):
+    """The interpreter would label a comparison's result with the type of its operands."""
+    result = original(builder, left, right, operation)
+    compares = operation.__name__.startswith(("less", "greater", "equal", "not_equal"))
+    return TensorHandle(result.data != 0, tl.int1) if compares else result
+
+
+def _number(value):
+    if isinstance(value, tl.tensor):
+        return int(value.handle.data.item())
+    return int(getattr(value, "value", value))
+
+
+def _window(*offsets_sizes_strides):
+    triples = zip(*(map(_number, part) for part in offsets_sizes_strides), strict=True)
+    return tuple(slice(start, start + size * step, step) for start, size, step in triples)
+
+
+def _block(data, like):
+    kind = tl.block_type(like.dtype, list(data.shape))
+    return tl.tensor(TensorHandle(np.array(data), like.handle.dtype), kind)
+
+
+def _extract_slice(whole, offsets, sizes, strides):
+    return _block(whole.handle.data[_window(offsets, sizes, strides)], whole)
+
+
+def _insert_slice(whole, part, offsets, sizes, strides):
+    data = whole.handle.data.copy()
+    data[_window(offsets, sizes, strides)] = part.handle.data
+    return _block(data, whole)
+
+
+def _get_element(whole, index):
+    data = np.array([whole.handle.data[tuple(map(_number, index))]])
+    return tl.tensor(TensorHandle(data, whole.handle.dtype), whole.dtype)

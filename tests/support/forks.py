@@ -1,0 +1,65 @@
+"""Start processes from fork servers that have already imported vLLM, one for each engine."""
+
+import contextlib
+import functools
+import multiprocessing
+import os
+import sys
+from multiprocessing import forkserver
+from unittest import mock
+
+import psutil
+import pytest
+import torch
+
+from tests.support import ascend, npu_double
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+
+
+@contextlib.contextmanager
+def forked(on, env, log, function, *arguments):
+    """Yield a process that runs `function` and writes to `log`. It ends with its descendants."""
+    child = _CONTEXT.Process(target=_enter, args=(env, log, function, arguments))
+    with mock.patch.object(
+        forkserver, "connect_to_new_process", _server(on).connect_to_new_process
+    ):
+        child.start()
+    try:
+        yield child
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for process in psutil.Process(child.pid).children(recursive=True):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+        child.kill()
+        child.join()
+
+
+@functools.cache
+def _server(on):
+    """`multiprocessing` itself keeps only one, and a chip is fixed once vLLM is imported."""
+    env = {}
+    if on in ascend.CHIPS:
+        npu_double.schemas()
+        if torch.accelerator.is_available():
+            pytest.skip("the double of the NPU is for a machine with no device")
+        env = ascend.environment(on)
+    server = forkserver.ForkServer()
+    server.set_forkserver_preload(["torch", "tests.support.preload"])
+    with mock.patch.dict(os.environ, env):
+        server.ensure_running()
+    return server
+
+
+def _enter(env, log, function, arguments):
+    # A child gets the parent's path, which lacks what this server's environment adds.
+    sys.path += filter(None, os.getenv("PYTHONPATH", "").split(os.pathsep))
+    os.environ.update(env)
+    output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    for descriptor in (1, 2):
+        os.dup2(output, descriptor)
+    sys.stdout.reconfigure(line_buffering=True)
+    import tests.support.preload  # noqa: F401  The server hides a failure to import it.
+
+    function(*arguments)

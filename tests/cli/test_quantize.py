@@ -25,7 +25,7 @@ def test_output_and_report(cli, source, tmp_path):
     (source / "pytorch_model.bin").write_text("a second copy of the weights")
     out = tmp_path / "new" / "out"
     report = cli("quantize", source, "-o", out)
-    assert {p.name for p in out.iterdir()} == {p.name for p in source.iterdir()} - {
+    assert {p.name for p in out.iterdir()} - {"README.md"} == {p.name for p in source.iterdir()} - {
         "pytorch_model.bin"
     }
     assert (out / "tokenizer.json").read_bytes() == (source / "tokenizer.json").read_bytes()

@@ -1,52 +1,106 @@
-"""Round dense matrices into the forms of `formats`."""
+"""Round dense matrices to a scheme: int4 or int8 with no zero points, or FP8."""
 
 import torch
 
 from vllm_ext_ascend.constants import GROUP_SIZE
+from vllm_ext_ascend.weights.packing import pack_nibbles
+from vllm_ext_ascend.weights.scheme import Scheme
+from vllm_ext_ascend.weights.weight import QuantizedWeight
 
+# Weights rounded at once: few enough for the scale search to stay in cache.
+BLOCK = 2**17
 _FP8_MAX = 448.0
 # Where the search puts a group's largest weight. The range is -8 to 7, and scales are signed, so
 # the wider negative side serves peaks of either sign; beyond it the peak is clipped.
-_PEAK_LEVELS = (*(-step / 4 for step in range(25, 37)), 6.0, 6.4, 6.8, 7.2, 7.6)
+_SMALL_GROUP_LEVELS = (*(-step / 4 for step in range(25, 37)), 6.0, 6.4, 6.8, 7.2, 7.6)
+_LEVELS = (-7.0, -7.4, -7.8, -8.2, -8.6, -9.0)
 
 
-def fp8_scale(largest: torch.Tensor) -> torch.Tensor:
-    """Return the scale that puts the magnitude `largest` on the top code."""
-    return (largest.float() / _FP8_MAX).bfloat16()
+def round_matrix(
+    matrix: torch.Tensor,
+    scheme: Scheme,
+    dtype: torch.dtype = torch.bfloat16,
+    one_scale: bool = False,
+) -> QuantizedWeight:
+    """Round each weight to its nearest code, with scales in `dtype`, a few rows at a time.
 
-
-def to_fp8(matrix: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
-    """Return the nearest e4m3 codes, as bytes."""
-    codes = _divide(matrix.float(), scale.float()).clamp_(-_FP8_MAX, _FP8_MAX)
-    return codes.to(torch.float8_e4m3fn).view(torch.uint8)
+    With `one_scale`, all rows of an 8-bit matrix get the same scale.
+    """
+    rows, columns = matrix.shape
+    kind = torch.int8 if scheme.bits == 8 and not scheme.fp8 else torch.uint8
+    codes = matrix.new_empty(rows, columns * scheme.bits // 8, dtype=kind)
+    scales = matrix.new_empty(rows, scheme.groups(columns), dtype=dtype)
+    if one_scale:
+        scales[:] = find_scales(torch.stack(matrix.aminmax())[None].float(), scheme)
+    step = max(BLOCK // columns, 1)
+    for start in range(0, rows, step):
+        at = slice(start, start + step)
+        block = matrix[at].float()
+        if not one_scale:
+            scales[at] = find_scales(block, scheme)
+        groups = block.unflatten(1, (scales.shape[1], -1))
+        ratios = groups / divisors(scales[at].float())[..., None]
+        codes[at] = pack(nearest(ratios, scheme).flatten(1), scheme)
+    return QuantizedWeight(scheme, codes, scales)
 
 
 def to_int4(matrix: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return packed nibbles, and for each group the scale of least squared error found."""
-    rows = matrix.shape[0]
+    weight = round_matrix(matrix, Scheme(4, GROUP_SIZE))
+    return weight.codes, weight.scales
+
+
+def find_scales(
+    matrix: torch.Tensor, scheme: Scheme, importance: torch.Tensor | None = None
+) -> torch.Tensor:
+    """Return (rows, groups) scales. An int4 group's error is weighted by column `importance`."""
+    rows, columns = matrix.shape
+    size = scheme.group or columns
+    if scheme.bits == 8:
+        return matrix.reshape(rows, -1, size).abs().amax(-1) / (_FP8_MAX if scheme.fp8 else 127)
     # One group a column, so that sums over a group vectorise.
-    groups = matrix.reshape(-1, GROUP_SIZE).T.float().contiguous()
-    scale = _search_scale(groups).bfloat16()
-    codes = _divide(groups, scale.float()).round_().clamp_(-8, 7).to(torch.int8)
-    nibbles = codes.T.reshape(rows, -1).view(torch.uint8) & 0x0F
-    return nibbles[:, 0::2] + nibbles[:, 1::2] * 16, scale.view(rows, -1)
+    groups = matrix.reshape(-1, size).T.contiguous()
+    if importance is not None:
+        importance = importance.view(-1, size).T.repeat(1, rows)
+    levels = _SMALL_GROUP_LEVELS if size <= GROUP_SIZE or importance is not None else _LEVELS
+    return _search(groups, levels, importance).view(rows, -1)
 
 
-def _search_scale(groups: torch.Tensor) -> torch.Tensor:
+def _search(
+    groups: torch.Tensor, levels: tuple[float, ...], importance: torch.Tensor | None
+) -> torch.Tensor:
     highest, lowest = groups.amax(0), groups.amin(0)
     peak = torch.where(highest > -lowest, highest, lowest)
-    unit = _divide(groups, peak)
+    unit = groups / divisors(peak)
     best_scale, best_gain = torch.zeros_like(peak), torch.zeros_like(peak)
-    for level in _PEAK_LEVELS:
+    codes, product = torch.empty_like(unit), torch.empty_like(unit)
+    for level in levels:
         # For fixed codes q, the best scale is w·q / q·q, and it removes (w·q)² / q·q of the error.
-        codes = (unit * level).round_().clamp_(-8, 7)
-        overlap = (unit * codes).sum(0)
-        scale = overlap / codes.square_().sum(0).clamp_(min=1)
+        torch.mul(unit, level, out=codes).round_().clamp_(-8, 7)
+        weighted = codes if importance is None else codes * importance
+        overlap = torch.mul(unit, weighted, out=product).sum(0)
+        scale = overlap / divisors(codes.mul_(weighted).sum(0))
         gain = scale * overlap
         best_scale = torch.where(gain > best_gain, scale, best_scale)
         best_gain = torch.maximum(gain, best_gain)
     return best_scale * peak
 
 
-def _divide(values: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
-    return values / torch.where(scale == 0, 1, scale)
+def divisors(scales: torch.Tensor) -> torch.Tensor:
+    return torch.where(scales == 0, 1, scales)
+
+
+def nearest(ratios: torch.Tensor, scheme: Scheme) -> torch.Tensor:
+    """Turn each weight ÷ scale into the value of its nearest code, in place."""
+    if not scheme.fp8:
+        return ratios.round_().clamp_(*((-8, 7) if scheme.bits == 4 else (-127, 127)))
+    # An eighth of the power of two below, since most NPUs have no float8 type to cast to.
+    exponents = ratios.clamp_(-_FP8_MAX, _FP8_MAX).view(torch.int32) & 0x7F800000
+    step = exponents.view(torch.float32).clamp_(min=2**-6).div_(8)
+    return ratios.div_(step).round_().mul_(step)
+
+
+def pack(values: torch.Tensor, scheme: Scheme) -> torch.Tensor:
+    """Return the values of codes as `QuantizedWeight` holds them."""
+    if scheme.fp8:
+        return values.cpu().to(torch.float8_e4m3fn).view(torch.uint8)
+    return pack_nibbles(values) if scheme.bits == 4 else values.to(torch.int8)

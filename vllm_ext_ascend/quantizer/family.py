@@ -1,0 +1,111 @@
+"""What Transformers knows of a checkpoint: its model, built on the meta device with no weights."""
+
+import copy
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import transformers
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+from vllm_ext_ascend.errors import InputError, first_line
+from vllm_ext_ascend.files.shards import Header
+
+
+class Family:
+    """A name is the checkpoint's for a tensor; a path is the model's for a parameter or module."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.modules: dict[str, Any] = dict(model.named_modules())
+        self.state: dict[str, torch.Tensor] = model.state_dict()
+        transforms = get_model_conversion_mapping(model)
+        self._renamings = [t for t in transforms if isinstance(t, WeightRenaming)]
+        self.converters = [t for t in transforms if isinstance(t, WeightConverter)]
+        self._paths: dict[str, tuple[str | None, bool]] = {}
+        self.text = model.config.get_text_config()
+        self._parts = {
+            path: module
+            for path, module in self.modules.items()
+            if isinstance(module, transformers.PreTrainedModel)
+        }
+
+    @staticmethod
+    def of(config: Mapping[str, Any]) -> "Family | None":
+        """Return None for a model that Transformers does not have. Remote code is never run."""
+        known = transformers.CONFIG_MAPPING
+        config_class = known[kind] if (kind := config.get("model_type")) in known else None
+        if names := config.get("architectures"):
+            model_class = getattr(transformers, names[0], None)
+        else:
+            model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(config_class, None)
+        if model_class is None or (kind and not config_class):
+            return None
+        try:
+            settled = (config_class or model_class.config_class).from_dict(copy.deepcopy(config))
+            with torch.device("meta"):
+                return Family(model_class._from_config(settled, experts_implementation="eager"))
+        except Exception as error:  # Each family has checks and errors of its own.
+            raise InputError(
+                f"config.json does not describe a {model_class.__name__} ({first_line(error)}); "
+                "correct it"
+            ) from error
+
+    def locate(self, name: str) -> tuple[str | None, bool]:
+        """Return the path that a tensor fills, if any, and whether it fills it as it is stored."""
+        if name not in self._paths:
+            prefix = self.model.base_model_prefix
+            path, converted = rename_source_key(
+                name, self._renamings, self.converters, prefix, self.state
+            )
+            if path not in self.state:
+                path, converted = name, None
+            self._paths[name] = (path if path in self.state else None, converted is None)
+        return self._paths[name]
+
+    def part_of(self, path: str) -> tuple[str, Any]:
+        """Return the innermost whole model that holds a path, such as a vision tower."""
+        while path not in self._parts:
+            path = path.rpartition(".")[0]
+        return path, self._parts[path]
+
+    def in_language_model(self, path: str) -> bool:
+        return self.text is self.model.config or self.part_of(path)[1].config is self.text
+
+    def in_a_layer(self, path: str) -> bool:
+        lists = (path[: index.start()] for index in re.finditer(r"\.\d+\.", path))
+        return any(isinstance(self.modules.get(each), torch.nn.ModuleList) for each in lists)
+
+    def tied_tables(self) -> dict[str, str]:
+        """Return the path of the parameter that each tied one shares."""
+        return self.model.get_expanded_tied_weights_keys(all_submodels=True)
+
+    def check(self, headers: Mapping[str, Header], needs_head: bool) -> None:
+        """Refuse a checkpoint that lacks a parameter, or has one of another shape."""
+        filled = set(self.tied_tables())
+        for name, header in headers.items():
+            path, as_stored = self.locate(name)
+            if path is None:
+                continue
+            filled.add(path)
+            shape = tuple(self.state[path].shape)
+            if as_stored and len(shape) > 1 and header.shape != shape:
+                raise InputError(
+                    f"{name} is {header.shape}, but config.json calls for {shape}; "
+                    "use the config that came with these weights"
+                )
+        optional = [r"(^|\.)pooler\.", *(self.model._keys_to_ignore_on_load_missing or ())]
+        optional += [] if needs_head else [r"^lm_head\."]
+        missing = [
+            path
+            for path, _ in self.model.named_parameters()
+            if path not in filled and not any(re.search(pattern, path) for pattern in optional)
+        ]
+        if missing:
+            more = f", with {len(missing) - 1} more" * (len(missing) > 1)
+            raise InputError(
+                f"{missing[0]} is missing{more}, which this {type(self.model).__name__} needs; "
+                "copy or download the model again"
+            )

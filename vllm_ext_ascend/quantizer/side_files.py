@@ -1,0 +1,77 @@
+"""Choose the files that travel with a model's weights."""
+
+import copy
+import shutil
+from collections.abc import Iterator
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+from vllm_ext_ascend.errors import InputError
+from vllm_ext_ascend.files import hub
+from vllm_ext_ascend.quantizer.source import Source
+from vllm_ext_ascend.settings import KEY
+
+_NEEDED = (
+    *("tokenizer*.json", "*.model", "*.tiktoken", "*.spm", "*vocab.*", "merges.txt", "*.codes"),
+    *("tekken.json", "special_tokens_map.json", "added_tokens.json", "chat_template.*", "*.jinja"),
+    *("generation_config.json", "*processor_config.json", "modules.json", "sentence_*config.json"),
+    *("config_sentence_transformers.json", "readme.md", "licen[cs]e*", "notice*", "*policy*"),
+)
+# Sentence Transformers keeps small layers of its own in numbered folders.
+_NEEDED_FOLDERS = ("[0-9]_*/*", "additional_chat_templates/*")
+_UNREMARKABLE = ("config.json", "*.index.json", ".*", "*/.*", "*__pycache__/*")
+_NAMING_KEYS = ("head", "draft_vocab")
+
+
+class SideFiles:
+    """`config` is the source's, with the files that it names where the output has them."""
+
+    def __init__(self, source: Source) -> None:
+        folder = source.folder
+        self.config: dict[str, Any] = copy.deepcopy(source.config)
+        self.copied = dict(self._named_files(source))
+        self.left_out: list[str] = []
+        remote_code = any(
+            b'"auto_map"' in path.read_bytes() for path in folder.glob("*config.json")
+        )
+        for path in sorted(folder.rglob("*")):
+            name = path.relative_to(folder).as_posix()
+            if not path.is_file() or name in self.copied or name in source.checkpoint.shards:
+                continue
+            if path.parent == folder:
+                needed = _matches(name.lower(), _NEEDED + ("*.py",) * remote_code)
+                needed &= not _matches(name, hub.BULK)
+            else:
+                needed = _matches(name, _NEEDED_FOLDERS)
+            if needed:
+                self.copied[name] = path
+            elif not _matches(name, _UNREMARKABLE):
+                self.left_out.append(name.partition("/")[0] + "/" * ("/" in name))
+        self.left_out = list(dict.fromkeys(self.left_out))
+
+    def _named_files(self, source: Source) -> Iterator[tuple[str, Path]]:
+        settings = self.config.get(KEY)
+        for key in _NAMING_KEYS:
+            if not isinstance(settings, dict) or not isinstance(name := settings.get(key), str):
+                continue
+            inside = not Path(name).expanduser().is_absolute() and ".." not in Path(name).parts
+            if inside and not (source.folder / name).exists():
+                hub.locate(source.model, source.folder.name, [name])
+            places = (source.folder / name, Path(name).expanduser())
+            if (path := next((place for place in places if place.is_file()), None)) is None:
+                raise InputError(
+                    f"{KEY}.{key} in config.json names {name}, which is not a file; "
+                    "restore it or drop the key"
+                )
+            settings[key] = name if inside else f"{key}{path.suffix}"
+            yield Path(settings[key]).as_posix(), path
+
+    def copy_to(self, folder: Path) -> None:
+        for name, path in self.copied.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, folder / name)
+
+
+def _matches(name: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatch(name, pattern) for pattern in patterns)

@@ -1,0 +1,105 @@
+"""A dense checkpoint that has been found whole, and its tensors one at a time."""
+
+import re
+from collections import defaultdict
+from typing import Any
+
+import torch
+from safetensors import safe_open
+
+from vllm_ext_ascend.errors import InputError
+from vllm_ext_ascend.files.shards import INDEX, Checkpoint
+from vllm_ext_ascend.files.values import check_values
+from vllm_ext_ascend.quantizer.experts import Matrix, check_experts, find_matrices
+from vllm_ext_ascend.quantizer.family import Family
+from vllm_ext_ascend.weights.fp8_int4 import declared_quantization, is_compressed
+
+_TRANSPOSED_MODELS = ("gpt2", "openai-gpt", "imagegpt")
+_EXPERT_COUNTS = ("n_routed_experts", "num_local_experts", "num_experts")
+_ORIGINAL = "start from its BF16, fp16 or fp32 original"
+_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+
+
+class Source:
+    def __init__(self, model: str, revision: str | None = None) -> None:
+        self.model = model
+        self.checkpoint = checkpoint = Checkpoint(model, revision)
+        self.folder, self.config = checkpoint.folder, checkpoint.config
+        self.text = self.config.get("text_config") or self.config
+        if declared_quantization(self.config):
+            raise InputError(
+                f"{model} is already quantized (it has a quantization_config); {_ORIGINAL}"
+            )
+        if self.config.get("model_type") in _TRANSPOSED_MODELS:
+            raise InputError(f"{model} stores its matrices transposed, which no scheme can hold")
+        if not (self.folder / INDEX).exists():
+            checkpoint.shards = _own_shards(checkpoint.shards)
+        self.headers = checkpoint.headers()
+        for name, header in self.headers.items():
+            if is_compressed(name, header) or name.endswith((".qweight", ".weight_packed", ".SCB")):
+                raise InputError(f"{model} is already quantized ({name} is {header}); {_ORIGINAL}")
+        self._files: dict[str, Any] = {}
+        self.family = Family.of(self.config)
+        if self.family:
+            # Sentence Transformers saves the backbone alone, under any architecture's name.
+            self.family.check(self.headers, not (self.folder / "modules.json").exists())
+        else:
+            self._check_layers()
+        if copy := self._tied_copy():
+            del self.headers[copy]
+        self.matrices = find_matrices(self.headers, self.family)
+        counts = (self.text.get(key) for key in _EXPERT_COUNTS)
+        check_experts(self.matrices, self.family, next((n for n in counts if type(n) is int), 0))
+        self.matrices_in: dict[str, list[Matrix]] = defaultdict(list)
+        for matrix in self.matrices:
+            self.matrices_in[matrix.tensor].append(matrix)
+
+    def dtype(self, name: str) -> torch.dtype:
+        return _DTYPES[self.headers[name].dtype]
+
+    def read(self, name: str) -> torch.Tensor:
+        shard = self.checkpoint.shard_of[name]
+        if shard not in self._files:
+            # Opening parses the whole header. Mapped pages would stay in memory while it is open.
+            self._files[shard] = safe_open(self.folder / shard, "pt", backend="pread")
+        tensor = self._files[shard].get_tensor(name)
+        check_values(name, tensor)
+        return tensor
+
+    def _check_layers(self) -> None:
+        """Without a model class, only a whole layer can be missed."""
+        found = (
+            re.match(r"(model\.(?:language_model\.)?layers)\.(\d+)\.", n) for n in self.headers
+        )
+        layers = {int(match[2]): match[1] for match in found if match}
+        for number in range(self.text.get("num_hidden_layers") or max(layers, default=0)):
+            if layers and number not in layers:
+                raise InputError(
+                    f"{layers[min(layers)]}.{number} is missing; copy or download the model again"
+                )
+
+    def _tied_copy(self) -> str | None:
+        """Name the head of a tied model if it only repeats the embedding: vLLM would load both."""
+        if self.family:
+            names = {self.family.locate(name)[0]: name for name in self.headers}
+            pairs = [(names.get(a), names.get(b)) for a, b in self.family.tied_tables().items()]
+        elif self.config.get("tie_word_embeddings") or self.text.get("tie_word_embeddings"):
+            tables = [name for name in self.headers if name.endswith("embed_tokens.weight")]
+            pairs = [(head, table) for table in tables for head in self.headers]
+        else:
+            return None
+        for head, table in pairs:
+            if head and table and head.endswith("lm_head.weight"):
+                return head if torch.equal(self.read(head), self.read(table)) else None
+        return None
+
+
+def _own_shards(shards: list[str]) -> list[str]:
+    """Of a folder with no index, leave out second copies such as `consolidated.safetensors`."""
+    for shard in shards:
+        if match := re.fullmatch(r"model-(\d+)-of-(\d+)\.safetensors", shard):
+            numbers = range(1, int(match[2]) + 1)
+            if f"model-{0:0{len(match[1])}}-of-{match[2]}.safetensors" in shards:
+                return [name for name in shards if name.endswith(f"-of-{match[2]}.safetensors")]
+            return [f"model-{n:0{len(match[1])}}-of-{match[2]}.safetensors" for n in numbers]
+    return [shard for shard in shards if not shard.startswith("consolidated")] or shards

@@ -40,7 +40,8 @@ class Family:
         if names := config.get("architectures"):
             model_class = getattr(transformers, names[0], None)
         else:
-            model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(config_class, None)
+            causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+            model_class = config_class and causal.get(config_class, None)
         if model_class is None or (kind and not config_class):
             return None
         try:

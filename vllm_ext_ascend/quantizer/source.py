@@ -43,13 +43,16 @@ class Source:
         if self.family:
             # Sentence Transformers saves the backbone alone, under any architecture's name.
             self.family.check(self.headers, not (self.folder / "modules.json").exists())
-        else:
-            self._check_layers()
         if copy := self._tied_copy():
             del self.headers[copy]
         self.matrices = find_matrices(self.headers, self.family)
-        counts = (self.text.get(key) for key in _EXPERT_COUNTS)
-        check_experts(self.matrices, self.family, next((n for n in counts if type(n) is int), 0))
+        # Loose tensors whose config names no model have no whole to be measured against.
+        if self.config.keys() & {"model_type", "architectures"}:
+            counts = (self.text.get(key) for key in _EXPERT_COUNTS)
+            declared = next((count for count in counts if isinstance(count, int)), 0)
+            check_experts(self.matrices, self.family, declared)
+            if self.family is None:
+                self._check_layers()
         self.matrices_in: dict[str, list[Matrix]] = defaultdict(list)
         for matrix in self.matrices:
             self.matrices_in[matrix.tensor].append(matrix)

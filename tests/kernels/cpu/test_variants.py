@@ -1,0 +1,177 @@
+"""Each variant, built for each instruction set that this machine can run, against float64."""
+
+import itertools
+import platform
+from pathlib import Path
+
+import pytest
+import torch
+
+from vllm_ext_ascend.kernels.base import FLOATS, Activations, Matmul
+from vllm_ext_ascend.kernels.cpu import lookup
+from vllm_ext_ascend.kernels.cpu.build import NATIVE
+from vllm_ext_ascend.kernels.cpu.library import Product, Variant, load
+from vllm_ext_ascend.kernels.cpu.tuning import candidates
+from vllm_ext_ascend.weights.scheme import FP8, GROUPS, Scheme
+
+AVX2 = ("-mavx2", "-mfma", "-mf16c")
+# The flags of each target, and what /proc/cpuinfo must list for it to run.
+TARGETS = {
+    "native": (NATIVE, ""),
+    "generic": ((), ""),
+    "avx2": (AVX2, "avx2"),
+    "avx-vnni": ((*AVX2, "-mavxvnni"), "avx_vnni"),
+    "avx512": (("-march=skylake-avx512",), "avx512bw"),
+}
+SCHEMES = [
+    FP8,
+    *itertools.starmap(Scheme, itertools.product((4, 8), (None, *GROUPS), (False, True))),
+]
+
+
+@pytest.fixture(scope="module", params=TARGETS)
+def library(request):
+    flags, feature = TARGETS[request.param]
+    if feature and (
+        platform.machine() != "x86_64" or feature not in Path("/proc/cpuinfo").read_text().split()
+    ):
+        pytest.skip(f"this CPU has no {feature}")
+    return load(flags)
+
+
+def random_weight(scheme, rows, columns, scale_dtype):
+    """Return the operands, and the matrix that they stand for."""
+    groups = scheme.groups(columns)
+    scales = (torch.randn(rows, groups) / 16).to(scale_dtype)
+    half = 2 ** (scheme.bits - 1)
+    if scheme.fp8:
+        values = (8 * torch.randn(rows, columns)).to(torch.float8_e4m3fn)
+        codes = values.view(torch.uint8)
+    else:
+        codes = values = torch.randint(-half, half, (rows, columns), dtype=torch.int8)
+    if scheme.bits == 4:
+        codes = (values[:, ::2] & 15 | values[:, 1::2] << 4).view(torch.uint8)
+    zeros = torch.randint(-half, half, (rows, groups), dtype=torch.int8) * scheme.zero_points
+    matrix = (values.double().view(rows, groups, -1) - zeros[..., None]) * scales[..., None]
+    return [codes, scales, zeros][: 2 + scheme.zero_points], matrix.flatten(1)
+
+
+def products(library, scheme, matrix, dtype, scale_dtype):
+    matmul = Matmul(scheme, *matrix.shape, dtype, scale_dtype, Activations.INT8)
+    return [(Product(library, matmul), variant) for variant in candidates(library, matmul)]
+
+
+def assert_close(result, x, matrix, bias, variant):
+    expected = x.double() @ matrix.T + bias
+    spread = (x.double().square() @ matrix.square().T).sqrt() + expected.abs()
+    limit = (2 * torch.finfo(x.dtype).eps + 1e-5) * spread
+    if variant is Variant.PANEL_INT8:
+        limit += 0.04 * x.double().norm(dim=1, keepdim=True) * matrix.abs().amax(1)
+    assert ((result - expected).abs() <= limit).all(), variant
+
+
+@pytest.mark.parametrize("scheme", SCHEMES, ids=str)
+def test_awkward_shapes(library, scheme):
+    torch.manual_seed(0)
+    shapes = [(1, 1, 1), (2, 17, 130), (3, 65, 1100), (4, 16, 256), (7, 130, 301), (23, 200, 590)]
+    dtypes = itertools.cycle(itertools.product(FLOATS, FLOATS))
+    for (tokens, rows, columns), _ in itertools.product([*shapes, (530, 7, 47)], FLOATS):
+        scale_dtype, dtype = next(dtypes)
+        columns += -columns % (scheme.group or 8 // scheme.bits)
+        operands, matrix = random_weight(scheme, rows, columns, scale_dtype)
+        x, bias = torch.randn(tokens, columns).to(dtype), torch.randn(rows).to(dtype)
+        for product, variant in products(library, scheme, matrix, dtype, scale_dtype):
+            assert_close(product.multiply(x, operands, bias, variant), x, matrix, bias, variant)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("scheme", [FP8, Scheme(8), Scheme(4, 16), Scheme(4, 32, True)], ids=str)
+def test_every_code_is_exact_in_every_column(library, scheme, dtype):
+    columns = 288
+    codes = (
+        (torch.arange(256)[:, None] + 37 * torch.arange(columns * scheme.bits // 8)) % 256
+    ).byte()
+    if scheme.fp8:
+        codes[codes % 128 == 127] = 0
+        values = codes.view(torch.float8_e4m3fn).double()
+    elif scheme.bits == 8:
+        values = codes.view(torch.int8).double()
+    else:
+        values = (torch.stack((codes % 16, codes // 16), -1).flatten(1).double() + 8) % 16 - 8
+    groups = scheme.groups(columns)
+    scales = torch.tensor([0.5, -2.0, 0.0, 4.0]).repeat(64 * groups).view(256, groups).bfloat16()
+    zeros = (torch.arange(256 * groups).view(256, groups) % 16 - 8).char() * scheme.zero_points
+    matrix = ((values.view(256, groups, -1) - zeros[..., None]) * scales[..., None]).flatten(1)
+    operands = [codes, scales, zeros][: 2 + scheme.zero_points]
+    for product, variant in products(library, scheme, matrix, dtype, torch.bfloat16):
+        if variant is not Variant.PANEL_INT8 or scheme == Scheme(8):
+            result = product.multiply(
+                127 * torch.eye(columns, dtype=dtype), operands, None, variant
+            )
+            assert torch.equal(result, (127 * matrix.T).to(dtype)), variant
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_every_half_is_read_and_rounded_as_torch_does(library, dtype):
+    x = torch.arange(-(2**15), 2**15).short().view(dtype)[:, None]
+    scales = torch.tensor([[1.0], [1.5], [0.3]])
+    product = Product(library, Matmul(Scheme(8), 3, 1, dtype, torch.float32))
+    result = product.multiply(x, [torch.ones(3, 1).char(), scales], None, Variant.PANEL_FP32)
+    expected = (x.float() * scales.T).to(dtype)
+    torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_token_that_is_not_finite_spoils_only_itself(library):
+    torch.manual_seed(0)
+    scheme = Scheme(4, 16)
+    operands, matrix = random_weight(scheme, 20, 48, torch.bfloat16)
+    x = torch.randn(4, 48).bfloat16()
+    x[1, 0], x[2, 47], x[3] = torch.nan, torch.inf, 0
+    for product, variant in products(library, scheme, matrix, x.dtype, torch.bfloat16):
+        result = product.multiply(x, operands, None, variant)
+        assert not result[1:3].isfinite().any(), variant
+        assert_close(result[::3], x[::3], matrix, 0, variant)
+
+
+@pytest.mark.parametrize("scheme", [FP8, Scheme(4, 16), Scheme(4, 128, True)], ids=str)
+def test_an_outlier_costs_int8_inputs_only_its_block(library, scheme):
+    if Variant.PANEL_INT8 not in library.variants:
+        pytest.skip("this target has no VNNI")
+    torch.manual_seed(0)
+    operands, matrix = random_weight(scheme, 64, 1024, torch.bfloat16)
+    x = torch.randn(16, 1024)
+    x[:, 5] = 100
+    product = Product(library, Matmul(scheme, 64, 1024, x.dtype, torch.bfloat16))
+    error = product.multiply(x, operands, None, Variant.PANEL_INT8) - x.double() @ matrix.T
+    # One scale a token would give 0.07.
+    assert error.norm() / (x.double() @ matrix.T).norm() < 0.025
+
+
+@pytest.mark.parametrize("shared", [True, False], ids=["an input a token", "an input a pick"])
+@pytest.mark.parametrize("scheme", [FP8, Scheme(4, 32, True)], ids=str)
+def test_experts_take_the_variant_of_their_own_count(library, scheme, shared):
+    torch.manual_seed(0)
+    weights = [random_weight(scheme, 70, 4128, torch.float16) for _ in range(5)]
+    stacked = [torch.stack(each) for each in zip(*(w[0] for w in weights), strict=True)]
+    ids = torch.tensor([0] * 530 + [1] * 2 + [3] * 40 + [4] + [-1] * 3)[torch.randperm(576)]
+    x = torch.randn((192, 4128) if shared else (192, 3, 4128)).bfloat16()
+    product = Product(library, Matmul(scheme, 70, 4128, x.dtype, torch.float16))
+    variants = bytes([Variant.STREAM_FP32] * 3 + [Variant.PANEL_FP32])
+    result = product.multiply_experts(x, ids.view(192, 3), stacked, variants).flatten(0, 1)
+    inputs = x.repeat_interleave(3, 0) if shared else x.flatten(0, 1)
+    assert not result[ids < 0].any()
+    for expert, (_, matrix) in enumerate(weights):
+        assert_close(result[ids == expert], inputs[ids == expert], matrix, 0, None)
+    with pytest.raises(IndexError):
+        product.multiply_experts(x, ids.view(192, 3) + 1, stacked, variants)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_a_lookup_is_exact_and_checks_its_ids(dtype):
+    (codes, scales), matrix = random_weight(FP8, 50, 555, torch.bfloat16)
+    ids = torch.tensor([[49, 0, 7], [7, 7, 1]], dtype=torch.int32).T
+    assert torch.equal(lookup(ids, codes, scales, dtype), matrix[ids].to(dtype))
+    assert lookup(ids[:0], codes, scales, dtype).shape == (0, 2, 555)
+    for wrong in (-1, 50):
+        with pytest.raises(IndexError):
+            lookup(torch.tensor([wrong]), codes, scales, dtype)

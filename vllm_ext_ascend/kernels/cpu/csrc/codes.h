@@ -1,0 +1,133 @@
+// The three kinds of code. Each lane of a vector holds a word of kCodes consecutive codes, and is
+// decoded on its own, so the lanes may run along a row or across rows.
+//
+// floats() gives one vector for each code of a word, and pairs() one for every two, in BF16: codes
+// first(j) and second(j). Both are exact, in multiples of kUnit.
+#pragma once
+
+#include "floats.h"
+
+struct Int4 {
+  static constexpr int kCodes = 8, kLeast = -8, kMost = 7;
+  static constexpr int first(int j) { return j; }
+  static constexpr int second(int j) { return j + 4; }
+
+#if USE_AVX512
+  static constexpr float kUnit = 1;
+  static constexpr Floats kValues = {0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1};
+  static INLINE void floats(Words w, Floats (&to)[8]) {
+    UNROLL for (int j = 0; j < 8; ++j) to[j] = permute(kValues, (Ints)(w >> 4 * j));
+  }
+#elif USE_AVX2
+  // A nibble at the top of its lane has the lane's sign.
+  static constexpr float kUnit = 0x1p-28f;
+  static INLINE void floats(Words w, Floats (&to)[8]) {
+    const Words nibbles[] = {w << 4 & 0xF0F0F0F0, w & 0xF0F0F0F0};
+    UNROLL for (int j = 0; j < 8; ++j) {
+      const Ints to_top = ((lane_numbers() & 3) * 4 + j / 2) << 24 | 0x808080;
+      to[j] = to_floats((Ints)_mm256_shuffle_epi8((Raw)nibbles[j % 2], (Raw)to_top));
+    }
+  }
+#else
+  static constexpr float kUnit = 1;
+  static INLINE void floats(Words w, Floats (&to)[8]) {
+    UNROLL for (int j = 0; j < 8; ++j) to[j] = to_floats((Ints)(w << (28 - 4 * j)) >> 28);
+  }
+#endif
+
+#if USE_BF16
+  // The lookup reads five bits, so the table holds the values twice.
+  static INLINE void pairs(Words w, Words (&to)[4]) {
+    const Ints even = lane_numbers() * 2 << 28, odd = even + (1 << 28);
+    const Raw table = (Raw)pair_up(to_floats(even >> 28), to_floats(odd >> 28));
+    UNROLL for (int j = 0; j < 4; ++j)
+      to[j] = (Words)_mm512_permutexvar_epi16((Raw)(w >> 4 * j), table);
+  }
+#endif
+};
+
+struct ByteCodes {
+  static constexpr int kCodes = 4;
+  static constexpr int first(int j) { return 2 * j; }
+  static constexpr int second(int j) { return 2 * j + 1; }
+};
+
+struct Int8 : ByteCodes {
+  static constexpr int kLeast = -128, kMost = 127;
+  static constexpr float kUnit = 1;
+
+  static INLINE void floats(Words w, Floats (&to)[4]) {
+    UNROLL for (int j = 0; j < 4; ++j) to[j] = to_floats((Ints)(w << (24 - 8 * j)) >> 24);
+  }
+
+#if USE_BF16
+  static INLINE void pairs(Words w, Words (&to)[2]) {
+    Floats values[4];
+    floats(w, values);
+    UNROLL for (int j = 0; j < 2; ++j) to[j] = pair_up(values[2 * j], values[2 * j + 1]);
+  }
+#endif
+};
+
+// An e4m3 code with a zero put in front of its exponent is the float16 of its value over 256.
+struct Fp8 : ByteCodes {
+  static constexpr float kUnit = 256;
+
+  static INLINE void floats(Words w, Floats (&to)[4]) {
+    const Shorts both = lower_halves_first(w);
+    UNROLL for (int j = 0; j < 2; ++j) {
+      const Shorts halves = (j ? both : both << 8) >> 1 & int16_t(0xBF80);
+#if USE_AVX512
+      const auto upper = (LaneHalves)_mm512_extracti64x4_epi64((Raw)halves, 1);
+#elif USE_AVX2
+      const auto upper = (LaneHalves)_mm256_extracti128_si256((Raw)halves, 1);
+#else
+      const auto upper = load<LaneHalves>(reinterpret_cast<const char*>(&halves) + kVector / 2);
+#endif
+      to[j] = from_float16(load<LaneHalves>(&halves));
+      to[j + 2] = from_float16(upper);
+    }
+  }
+
+#if USE_BF16
+  // Each byte of the BF16 value is looked up by the seven bits below the sign.
+  struct Table {
+    alignas(64) uint8_t low[128] = {}, high[128] = {};
+    constexpr Table() {
+      for (int code = 1; code < 128; ++code) {
+        int exponent = code < 8 ? 1 : code >> 3, mantissa = code < 8 ? code : 8 | (code & 7);
+        for (; mantissa < 8; mantissa *= 2) --exponent;
+        const int bits = (exponent + 127 - 7 - 8) << 7 | (mantissa & 7) << 4;
+        low[code] = bits & 0xFF, high[code] = bits >> 8;
+      }
+    }
+  };
+
+  static INLINE void pairs(Words w, Words (&to)[2]) {
+    static constexpr Table table;
+    const auto find = [w](const uint8_t* bytes) INLINED {
+      return (Words)_mm512_permutex2var_epi8(load<Raw>(bytes), (Raw)w, load<Raw>(bytes + 64));
+    };
+    const Words low = find(table.low), high = find(table.high) | (w & 0x80808080);
+    UNROLL for (int j = 0; j < 2; ++j) {
+      const Ints interleave = (lane_numbers() * 4 + 2 * j) * 0x01010101 + 0x41014000;
+      to[j] = (Words)_mm512_permutex2var_epi8((Raw)low, (Raw)interleave, (Raw)high);
+    }
+  }
+#endif
+
+ private:
+  static INLINE Shorts lower_halves_first(Words w) {
+#if USE_AVX512
+    const Ints even = (lane_numbers() & 7) * 4 + (lane_numbers() >> 3);
+    return (Shorts)_mm512_permutexvar_epi16((Raw)(even * 0x10001 + 0x20000), (Raw)w);
+#elif USE_AVX2
+    constexpr int32_t a = 0x05040100, b = 0x0D0C0908, c = 0x07060302, d = 0x0F0E0B0A;
+    const Raw sorted = _mm256_shuffle_epi8((Raw)w, (Raw)Ints{a, b, c, d, a, b, c, d});
+    return (Shorts)_mm256_permute4x64_epi64(sorted, 0xD8);
+#else
+    const Shorts s = (Shorts)w;
+    return Shorts{s[0], s[2], s[4], s[6], s[1], s[3], s[5], s[7]};
+#endif
+  }
+};

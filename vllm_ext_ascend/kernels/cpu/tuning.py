@@ -1,0 +1,97 @@
+"""Choose a variant for each number of tokens, by timing them once on this machine."""
+
+import dataclasses
+import functools
+import hashlib
+import math
+import time
+from collections.abc import Callable, Mapping
+
+import torch
+
+from vllm_ext_ascend.kernels.base import Activations, Matmul
+from vllm_ext_ascend.kernels.cpu import cache
+from vllm_ext_ascend.kernels.cpu.library import Library, Product, Variant
+
+# A timed count stands for those up to the next. One matrix stands for all shapes.
+COUNTS = (1, 2, 4, 6, 9, 13, 20, 32, 64, 256)
+_ROWS, _COLUMNS = 1024, 2048
+_ROUNDS = 5
+# A variant is out of a race once it has twice been this many times slower than the best.
+_HOPELESS = 1.5
+_STREAMS = (Variant.STREAM_FP32, Variant.STREAM_BF16)
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """Variants by token count, up to the last of `COUNTS`. `native` has no `EXPANDED`."""
+
+    best: bytes
+    native: bytes
+
+
+def candidates(library: Library, matmul: Matmul) -> list[Variant]:
+    found = set(library.variants)
+    if matmul.dtype != torch.bfloat16:
+        found -= {Variant.STREAM_BF16, Variant.PANEL_BF16}
+    if matmul.activations is Activations.FLOAT:
+        found -= {Variant.PANEL_INT8}
+    return sorted(found)
+
+
+def choose(library: Library, matmul: Matmul) -> Choice:
+    rounded = matmul.activations is not Activations.FLOAT
+    activations = Activations.INT8_IF_FASTER if rounded else Activations.FLOAT
+    typical = Matmul(matmul.scheme, _ROWS, _COLUMNS, matmul.dtype, torch.bfloat16, activations)
+    return _choose(library, typical, torch.get_num_threads())
+
+
+@functools.cache
+def _choose(library: Library, matmul: Matmul, threads: int) -> Choice:
+    key = f"{matmul} {COUNTS} {threads} {torch.__version__}"
+    name = f"{library.name}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.choice"
+    for _, content in cache.find(name):
+        return Choice(content[: len(content) // 2], content[len(content) // 2 :])
+    choice = _measure(library, matmul)
+    next(cache.keep(name, choice.best + choice.native), None)
+    return choice
+
+
+def _measure(library: Library, matmul: Matmul) -> Choice:
+    scheme, product = matmul.scheme, Product(library, matmul)
+    groups = _ROWS, scheme.groups(_COLUMNS)
+    ones = functools.partial(torch.ones, device="cpu")
+    operands = [
+        ones(_ROWS, _COLUMNS * scheme.bits // 8, dtype=torch.uint8) * 0x35,
+        ones(groups, dtype=matmul.scale_dtype),
+        *([ones(groups, dtype=torch.int8)] if scheme.zero_points else []),
+    ]
+    variants = candidates(library, matmul)
+    best, native = bytearray(), bytearray()
+    for count, end in zip(COUNTS, (*COUNTS[1:], COUNTS[-1] + 1), strict=True):
+        x = ones(count, _COLUMNS, dtype=matmul.dtype)
+        # Torch's product is slow to warm up, and cannot repay decoding for a few tokens.
+        rivals = [v for v in variants if v is not Variant.EXPANDED or count >= 32]
+        seconds = race(
+            {v: functools.partial(product.multiply, x, operands, None, v) for v in rivals}
+        )
+        ranking = sorted(seconds, key=seconds.__getitem__)
+        if count >= 32 and ranking[0] not in _STREAMS:
+            variants = [v for v in variants if v not in _STREAMS]
+        best += bytes([ranking[0]]) * (end - len(best))
+        native += bytes([next(v for v in ranking if v is not Variant.EXPANDED)]) * (
+            end - len(native)
+        )
+    return Choice(bytes(best), bytes(native))
+
+
+def race(rivals: Mapping[Variant, Callable[[], object]]) -> dict[Variant, float]:
+    """Return each one's best time, which other work on the machine disturbs least."""
+    seconds = dict.fromkeys(rivals, math.inf)
+    for turn in range(_ROUNDS):
+        for variant, call in rivals.items():
+            if turn < 2 or seconds[variant] < _HOPELESS * min(seconds.values()):
+                start = time.perf_counter()
+                call()
+                seconds[variant] = min(seconds[variant], time.perf_counter() - start)
+    return seconds

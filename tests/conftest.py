@@ -7,7 +7,7 @@ from hypothesis import settings
 
 from tests.support import models
 
-pytest.register_assert_rewrite("tests.support.oracle")
+pytest.register_assert_rewrite("tests.support.oracle", "tests.support.decoding")
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=40)
 settings.load_profile("seeded")
 for variable in ("VLLM_PLUGINS", "JEV_LINEAR_HEAD"):

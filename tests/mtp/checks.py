@@ -14,7 +14,7 @@ PROMPTS = [
 ]
 # vLLM's CPU kernels run the gated delta net only in BF16.
 DTYPES = {"qwen3_next": "bfloat16", "longcat": "float32"}
-TOLERANCE = {"bfloat16": 0.06, "float32": 2e-4}
+TOLERANCE = {"bfloat16": 0.06, "float16": 0.02, "float32": 2e-4}
 
 
 @dataclass
@@ -90,8 +90,13 @@ def _tolerance(llm):
     return TOLERANCE[str(llm.model_config.dtype).removeprefix("torch.")]
 
 
+def drafter_of(worker):
+    """Of the V1 runner or the V2."""
+    return getattr(worker.model_runner, "drafter", None) or worker.model_runner.speculator
+
+
 def _record_draft_logits(worker):
-    drafter = worker.model_runner.drafter.model
+    drafter = drafter_of(worker).model
     compute, worker.draft_logits = drafter.compute_logits, []
 
     def recording(hidden):
@@ -103,14 +108,14 @@ def _record_draft_logits(worker):
 
 
 def _recorded_draft_logits(worker):
-    del worker.model_runner.drafter.model.compute_logits
+    del drafter_of(worker).model.compute_logits
     return worker.draft_logits
 
 
 def drafter_tensors(worker):
     """For `collective_rpc`: the tensors that the drafter holds and the target does not."""
     runner = worker.model_runner
-    both = torch.nn.ModuleDict({"target": runner.model, "drafter": runner.drafter.model})
+    both = torch.nn.ModuleDict({"target": runner.model, "drafter": drafter_of(worker).model})
     held = resident_tensors(both).items()
     return {
         name.removeprefix("drafter."): kind for name, kind in held if name.startswith("drafter")

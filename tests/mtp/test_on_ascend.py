@@ -12,6 +12,7 @@ import torch
 from tests.mtp import checks
 from tests.mtp.reference import Reference
 from tests.support import models
+from tests.support.ascend import devices
 from tests.support.ascend import layers as ascend
 from tests.support.ascend.operators import experts as moe_double
 from tests.support.engine import EngineError
@@ -206,7 +207,7 @@ def on_two_ranks(npu, scratch, *arguments):
     }
     token_dispatcher.torch = types.SimpleNamespace(**vars(torch) | doubles)
     torch.distributed.ProcessGroupGloo.get_hccl_comm_name = lambda *_: "group"
-    torch.distributed.all_gather = moe_double.uneven_all_gather
+    torch.distributed.all_gather = devices._uneven_all_gather
     other = multiprocessing.get_context("fork").Process(target=run, args=(1,))
     other.start()
     try:

@@ -44,10 +44,11 @@ class EngineError(Exception):
 
 def engines(*names):
     """Parameters for a test's `on`. A real device carries its marker, and skips where absent."""
-    return [
-        pytest.param(name, marks=[getattr(pytest.mark, name)] if name in DEVICES else [])
-        for name in names
-    ]
+    return [pytest.param(name, marks=engine_marks(name)) for name in names]
+
+
+def engine_marks(on):
+    return [getattr(pytest.mark, on)] if on in DEVICES else []
 
 
 def in_process(function, *arguments, on="cpu", env=None):
@@ -67,17 +68,9 @@ def in_process(function, *arguments, on="cpu", env=None):
     return result
 
 
-def run_engine(job, model, *arguments, on="cpu", graphs=False, env=None, **options):
-    """Return `job(llm, *arguments)` for a new `vllm.LLM` with these options."""
-    if on != "cpu":
-        options = _OFF_THE_CPU | options
-    if graphs:
-        options = {"enforce_eager": False, "compilation_config": GRAPH_SIZES} | options
-        if on in ascend.CHIPS:
-            options["additional_config"] = ascend.GRAPH_CONFIG | options.get(
-                "additional_config", {}
-            )
-    start = functools.partial(with_engine, job, model, *arguments, **options)
+def run_engine(job, model, *arguments, on="cpu", env=None, **options):
+    """Return `job(llm, *arguments)` for a new `vllm.LLM` with these options, and `graphs`."""
+    start = functools.partial(with_engine, job, model, *arguments, on=on, **options)
     return in_process(start, on=on, env=env)
 
 
@@ -123,10 +116,18 @@ def resident_tensors(model):
     return dict(found.values())
 
 
-def with_engine(job, model, *arguments, **options):
+def with_engine(job, model, *arguments, on="cpu", graphs=False, **options):
     """Like `run_engine`, for a function that is already in a process of its own."""
     from vllm import LLM
 
+    if on != "cpu":
+        options = _OFF_THE_CPU | options
+    if graphs:
+        options = {"enforce_eager": False, "compilation_config": GRAPH_SIZES} | options
+        if on in ascend.CHIPS:
+            options["additional_config"] = ascend.GRAPH_CONFIG | options.get(
+                "additional_config", {}
+            )
     options = DEFAULTS | options
     if options["enforce_eager"]:
         never_compile()

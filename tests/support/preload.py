@@ -3,9 +3,13 @@
 It loads no general plugin, so a child's environment still chooses them.
 """
 
+import contextlib
 import gc
 import importlib
 import os
+import sys
+
+from tests.support.ascend import is_double
 
 os.environ.update(
     VLLM_ENABLE_V1_MULTIPROCESSING="0",
@@ -18,10 +22,15 @@ os.environ.update(
 os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "fork")
 gc.disable()
 importlib.import_module("vllm.entrypoints.llm")
-if "NPU_DOUBLE_CHIP" in os.environ:  # Its patches come before any worker's modules.
+if is_double():  # Its patches come before any worker's modules.
     importlib.import_module("vllm.platforms").current_platform.pre_register_and_update()
 for name in ("vllm.v1.worker.gpu_worker", "tests.support.models"):
     importlib.import_module(name)
+if is_double():
+    # Its worker asks every module for a name, which makes Transformers' lazy ones import for 1 s.
+    for module in [m for name, m in sys.modules.items() if name.startswith("transformers.")]:
+        with contextlib.suppress(ImportError):
+            hasattr(module, "any_name")
 gc.freeze()  # Or each child's collections would walk, and so copy, all of this.
 gc.enable()
 

@@ -40,13 +40,17 @@ def _home():
     return tempfile.TemporaryDirectory(prefix="npu-double-")
 
 
+def is_double():
+    return "NPU_DOUBLE_CHIP" in os.environ
+
+
 def activity(worker):
     """For `llm.collective_rpc`: what the double saw since the last call. None on other engines.
 
     `calls` names the vendor's operators in order, `replays` counts replays of graphs, and `waits`
     names what made the host wait for the device while a graph was captured.
     """
-    if "NPU_DOUBLE_CHIP" not in os.environ:
+    if not is_double():
         return None
     from tests.support.ascend.graphs import Graph
 

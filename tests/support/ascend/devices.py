@@ -33,6 +33,7 @@ def install():
         return new_group(ranks, backend="gloo", **options)
 
     torch.library.Library.impl = impl_on_host
+    torch.histc = lambda ids, bins, **_: ids.flatten().bincount(minlength=bins)  # Of integers.
     distributed.is_hccl_available = lambda: False
     distributed.is_backend_available = lambda name: name in ("hccl", "gloo")
     distributed.init_process_group = lambda backend=None, **options: start("gloo", **options)

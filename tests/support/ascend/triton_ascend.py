@@ -11,10 +11,11 @@ from triton import _utils
 from triton.backends import backends
 from triton.backends.compiler import GPUTarget
 from triton.language.semantic import TritonSemantic
-from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle, interpreter_builder
 
 from tests.support import triton_host
 from tests.support.ascend.graphs import launch
+from tests.support.ascend.operators.rotary import triton_rope
 
 _CORES = {"num_aicore": 2, "num_vectorcore": 2, "multiprocessor_count": 2, "max_shared_mem": 2**18}
 _DRIVER = types.SimpleNamespace(
@@ -34,13 +35,19 @@ def interpreted():
     triton.runtime.Autotuner.run = _run_first_config
     tl.extract_slice, tl.insert_slice, tl.get_element = _extract_slice, _insert_slice, _get_element
     _utils.is_power_of_two, TritonSemantic.arange = lambda _: True, _arange
+    object.__setattr__(interpreter_builder.options, "sanitize_overflow", False)  # Slow.
     with triton_host.interpreted():
-        run = triton.JITFunction.run
-        triton.JITFunction.run = lambda *args, **kwargs: launch(run, *args, **kwargs)
+        triton.JITFunction.run = functools.partialmethod(_run, interpret=triton.JITFunction.run)
         InterpreterBuilder.binary_op = functools.partialmethod(
             _binary_op, original=InterpreterBuilder.binary_op
         )
         yield
+
+
+def _run(kernel, *args, interpret, **kwargs):
+    if kernel.fn.__name__ == "_triton_rope":
+        return launch(triton_rope, *args, **kwargs)
+    return launch(interpret, kernel, *args, **kwargs)
 
 
 def _run_first_config(tuner, *args, **kwargs):

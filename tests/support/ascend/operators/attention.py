@@ -68,10 +68,3 @@ def npu_fused_infer_attention_score(query, key, value, input_layout, block_table
         window=rest["pre_tokens"],
         ropes=(rest["query_rope"], rest["key_rope"]),
     )
-
-
-@operator
-def npu_rotary_mul(self, r1, r2, rotary_mode, **_):
-    require(rotary_mode == "half", "the double knows the half mode only")
-    first, second = self.float().chunk(2, -1)
-    return (self * r1.float() + torch.cat([-second, first], -1) * r2.float()).to(self.dtype)

@@ -25,7 +25,15 @@ def _sorted_by_expert(x, ids, first, last):
 def npu_moe_init_routing_v2(chip, x, ids, scale, offset, active, capacity, experts, *rest):
     _check_ids(ids, experts)
     first, last = rest[4]
-    return *_sorted_by_expert(x, ids, first, last), torch.empty(0)
+    rows, places, counts = _sorted_by_expert(x, ids, first, last)
+    cumulative = rest[1] == 0
+    return rows, places, counts.cumsum(0) if cumulative else counts, torch.empty(0)
+
+
+@operator
+def npu_moe_gating_top_k_softmax(chip, x, finished, k):
+    weights, ids = x.float().softmax(-1).topk(k)
+    return weights.to(x.dtype), ids.int(), torch.arange(ids.numel()).view(k, -1).T.int()
 
 
 @operator
@@ -49,13 +57,6 @@ def npu_grouped_matmul(chip, x, weight, bias, scale, offset, a, b, c, counts, *r
     for matrix, start, end in zip(weight[0], [0, *ends[:-1]], ends, strict=True):
         out[start:end] = x[0][start:end] @ matrix
     return [out]
-
-
-def uneven_all_gather(parts, tensor, group=None):
-    """HCCL gathers parts of different lengths, which Gloo refuses."""
-    parts[distributed.get_rank()].copy_(tensor)
-    for rank, part in enumerate(parts):
-        distributed.broadcast(part, rank, group)
 
 
 def _from_all_ranks(tensor):

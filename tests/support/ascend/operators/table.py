@@ -7,7 +7,14 @@ import torch
 
 from tests.support import npu_double
 from tests.support.ascend.graphs import launch
-from tests.support.ascend.operators import atlas_310p, attention, delta_net, experts, latent
+from tests.support.ascend.operators import (
+    atlas_310p,
+    attention,
+    delta_net,
+    delta_net_310p,
+    experts,
+    latent,
+)
 from tests.support.ascend.runtime import nothing
 
 _OWN = torch.library.Library("_C_ascend", "FRAGMENT")
@@ -42,6 +49,7 @@ def install(npu):
     torch.ops._C_ascend.get_physical_device_id = lambda index: index
     for owner, kernels in (
         (npu, atlas_310p.KERNELS),
+        (torch.ops._C_ascend, delta_net_310p.KERNELS),
         (importlib.import_module("fla_npu.ops.ascendc"), delta_net.KERNELS),
         (
             torch.ops._C_ascend,

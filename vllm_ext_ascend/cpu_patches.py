@@ -1,8 +1,7 @@
-"""The diffs in `patches/`, which mend faults of vLLM's CPU backend. NPU and CUDA need none."""
+"""The diffs in `patches/`, which fix faults of vLLM's CPU backend. `git apply` applies them."""
 
-import re
-import shutil
-from collections.abc import Iterator
+import os
+import subprocess
 from importlib import util
 from pathlib import Path
 
@@ -22,44 +21,31 @@ def engine_root() -> Path:
 
 def pending(root: Path) -> list[str]:
     """Name the diffs whose faulty lines are still in the engine."""
-    return [
-        diff.stem
-        for diff in DIFFS
-        if any(old in _read(root / file) for file, old, _ in hunks(diff))
-    ]
+    return [diff.stem for diff in DIFFS if git_apply(root, [diff], "--check") is None]
 
 
 def apply(root: Path) -> None:
     """Apply the diffs that are pending. If one does not fit, change nothing."""
     if not DIFFS:
         raise InputError("this install of vllm-ext-ascend lacks its patches; install it again")
-    texts: dict[Path, str] = {}
+    names = pending(root)
     for diff in DIFFS:
-        for file, old, new in hunks(diff):
-            text = texts.get(root / file) or _read(root / file)
-            if text.count(old) == 1:
-                texts[root / file] = text.replace(old, new)
-            elif new not in text:
-                raise InputError(f"{diff.name} does not fit {root / file}; install vLLM 0.30.0")
-    for path, text in texts.items():
-        # A new file, because installers hard-link this one into other environments.
-        stage = path.with_suffix(".partial")
-        stage.write_text(text, encoding="utf-8")
-        shutil.copymode(path, stage)
-        stage.replace(path)
+        if diff.stem not in names and (cause := git_apply(root, [diff], "--check", "--reverse")):
+            raise InputError(f"{diff.name} does not fit {root} ({cause}); install vLLM 0.30.0")
+    if names and (cause := git_apply(root, [diff for diff in DIFFS if diff.stem in names])):
+        raise InputError(f"cannot patch {root} ({cause}); check that you may write there")
 
 
-def hunks(diff: Path) -> Iterator[tuple[str, str, str]]:
-    """Yield each hunk of a unified diff as its file, its old text and its new text."""
-    for part in re.split(r"^--- .*\n\+\+\+ b/", _read(diff), flags=re.MULTILINE)[1:]:
-        file, *bodies = re.split(r"^@@.*\n", part, flags=re.MULTILINE)
-        for body in bodies:
-            lines = body.splitlines(keepends=True)
-            old, new = (
-                "".join(line[1:] or "\n" for line in lines if line[0] != other) for other in "+-"
-            )
-            yield file.strip(), old, new
-
-
-def _read(path: Path) -> str:
-    return path.read_text(encoding="utf-8") if path.exists() else ""
+def git_apply(root: Path, diffs: list[Path], *options: str) -> str | None:
+    """Return git's objection, if any. It writes new files, so hard links elsewhere keep theirs."""
+    # No repository: inside one, as a .venv often is, paths would count from its top.
+    environment = os.environ | {"GIT_DIR": os.devnull}
+    command = ["git", "apply", "--whitespace=nowarn", *options]
+    patch = b"".join(diff.read_bytes() for diff in diffs)
+    try:
+        result = subprocess.run(
+            command, input=patch, cwd=root, env=environment, capture_output=True
+        )
+    except FileNotFoundError as error:
+        raise InputError("the patches to vLLM's CPU backend need git; install it") from error
+    return result.stderr.decode().strip().splitlines()[-1] if result.returncode else None

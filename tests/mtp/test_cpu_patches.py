@@ -2,6 +2,9 @@
 
 import collections
 import os
+import re
+import shutil
+import subprocess
 
 import pytest
 import torch
@@ -20,13 +23,14 @@ pytestmark = pytest.mark.skipif(torch.accelerator.is_available(), reason="for th
 @pytest.fixture
 def stock(tmp_path):
     """The patched files of the engine, with every diff undone."""
+    root = tmp_path / "engine"
     for diff in cpu_patches.DIFFS:
-        for file, old, new in cpu_patches.hunks(diff):
-            path = tmp_path / "engine" / file
-            source = path if path.exists() else cpu_patches.engine_root() / file
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(source.read_text().replace(new, old))
-    return tmp_path / "engine"
+        for file in re.findall(r"^\+\+\+ b/(.+)", diff.read_text(), re.MULTILINE):
+            (root / file).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(cpu_patches.engine_root() / file, root / file)
+    assert cpu_patches.git_apply(root, cpu_patches.DIFFS, "--reverse") is None
+    subprocess.run(["git", "init", "-q", tmp_path], check=True)  # As around a .venv.
+    return root
 
 
 def contents(root):
@@ -58,7 +62,7 @@ def test_a_diff_that_does_not_fit_changes_nothing(stock):
 
 @pytest.mark.parametrize("diff", cpu_patches.DIFFS, ids=lambda diff: diff.stem)
 def test_each_diff_explains_itself_and_has_a_test(diff):
-    assert all(f"\n{word}: " in f"\n{diff.read_text()}" for word in ("Mends", "Why", "Remove"))
+    assert all(f"\n{word}: " in f"\n{diff.read_text()}" for word in ("Fixes", "Why", "Remove"))
     assert f"test_{diff.stem.replace('-', '_')}" in globals()
 
 

@@ -1,4 +1,4 @@
-"""Mend the faults of vLLM's CPU backend that MTP and LongCat meet. NPU and CUDA need none."""
+"""Fix the faults of vLLM's CPU backend that MTP and LongCat meet. NPU and CUDA need none."""
 
 import argparse
 

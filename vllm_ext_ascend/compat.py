@@ -43,6 +43,11 @@ def takes_cpu_patches() -> bool:
     return vllm_line() == "0.30"
 
 
+def needs_model_type() -> bool:
+    """Whether vLLM cannot tell LongCat-Flash's from its architecture."""
+    return vllm_line() == "0.30"
+
+
 def scales_latent_norms() -> bool:
     """Whether upstream's LongCat-Flash scales them itself as they load."""
     return vllm_line() != "0.30"

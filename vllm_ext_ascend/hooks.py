@@ -6,6 +6,7 @@ Each wrapper does nothing unless a setting or a checkpoint asks for it.
 import functools
 from types import ModuleType
 
+from vllm_ext_ascend import compat
 from vllm_ext_ascend.decisions import hooks as decision_hooks
 from vllm_ext_ascend.draft import hooks as draft_hooks
 from vllm_ext_ascend.layers import hooks as layer_hooks
@@ -38,6 +39,17 @@ HOOKS = [
         "vllm.renderers.registry:RendererRegistry.load_renderer",
         "models.wemm.hooks:_load_renderer",
         "WeMM has an input format of its own, and vLLM picks a renderer by tokenizer alone.",
+    ),
+    Hook(
+        "vllm.transformers_utils.config:HFConfigParser.parse",
+        "models.longcat.published:parse_config",
+        "LongCat-Flash's config names no model_type, so 0.30 would need its remote code.",
+        when=compat.needs_model_type,
+    ),
+    Hook(
+        "vllm_ascend.worker.worker:NPUWorker.reload_weights",
+        "models.norms:fold_after_reload",
+        "A reload may write to a norm's weight directly, and leave its folded copy behind.",
     ),
     *layer_hooks.HOOKS,
     *draft_hooks.HOOKS,

@@ -8,10 +8,12 @@ from vllm.config import ModelConfig, VllmConfig, set_current_vllm_config
 from vllm.sampling_params import SamplingParams
 
 from vllm_ext_ascend import settings
+from vllm_ext_ascend.constants import METHOD
 from vllm_ext_ascend.draft import spec as draft_spec
 from vllm_ext_ascend.head import spec as head_spec
 from vllm_ext_ascend.head.requests import check_request
-from vllm_ext_ascend.models import startup, targets
+from vllm_ext_ascend.models import loaders, startup, targets
+from vllm_ext_ascend.models.drafter import Drafter
 
 
 def read_settings(original: Callable[..., None], config: VllmConfig) -> None:
@@ -21,9 +23,22 @@ def read_settings(original: Callable[..., None], config: VllmConfig) -> None:
     original(config)
     if first_time:
         asked = settings.parse(getattr(model.hf_config, settings.KEY, None), model.model)
+        _check_loaders(config, asked)
         head_spec.resolve(config, asked)
         draft_spec.resolve(config, asked)
         startup.prepare(config)
+
+
+def _check_loaders(config: VllmConfig, asked: settings.Settings) -> None:
+    """Refuse a loader under which `create_model` below would silently not run, or not fit."""
+    if asked.compact_head:
+        loaders.require_checkpoint(config.load_config, "a compact head")
+    models = [(config.model_config, config.load_config)]
+    if config.speculative_config is not None:
+        models.append((config.speculative_config.draft_model_config, loaders.of_drafter(config)))
+    for model, load_config in models:
+        if model is not None and model.quantization in (METHOD, settings.KEY):
+            loaders.require_checkpoint(load_config, f"quantization {model.quantization}")
 
 
 def create_model(
@@ -42,6 +57,12 @@ def create_model(
     from vllm_ext_ascend.layers.loading import check_loading, check_modules
 
     model = original(loader, vllm_config, model_config, prefix)
+    if not isinstance(model, Drafter):
+        if model_config is vllm_config.model_config and model_config.runner_type != "draft":
+            targets.remember(model, vllm_config)
+    elif all(map(loaders.reads_checkpoint, (loader.load_config, loaders.of_drafter(vllm_config)))):
+        # Both, as netloader falls back to the default loader and must match its peers even then.
+        model.share_tables_with(targets.target_of(vllm_config))
     quantization = vllm_config.quant_config
     quantized = isinstance(quantization, Fp8Int4Config)
     if model_config is not vllm_config.model_config:
@@ -49,7 +70,6 @@ def create_model(
         if quantized and draft_spec.uses_mtp(vllm_config):
             compress_embeddings(model, quantization)
         return model
-    targets.remember(model, vllm_config)
     head = head_spec.resolved(model_config)
     if not (quantized or head):
         return model

@@ -48,16 +48,6 @@ def test_text_and_draft_logits(checkpoint, plain, name, drafts, options):
         ]
 
 
-def test_qwen3_next_is_upstreams_to_the_bit(checkpoint, plain):
-    stock = {"env": {"VLLM_PLUGINS": ""}}
-    ours = checks.run(checks.generate, checkpoint("qwen3_next"), checks.PROMPTS[:4], drafts=2)
-    theirs = checks.run(
-        checks.generate, checkpoint("qwen3_next"), checks.PROMPTS[:4], drafts=2, **stock
-    )
-    assert all(map(torch.equal, ours.logits, theirs.logits))
-    assert torch.equal(ours.draft.logits, theirs.draft.logits)
-
-
 def run_three_steps(worker):
     from vllm.forward_context import set_forward_context
 

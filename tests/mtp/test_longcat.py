@@ -44,6 +44,18 @@ def test_checkpoint_saved_by_transformers(checkpoint):
     checks.assert_right_text(outcome, reference, SHORT)
 
 
+def test_published_config_needs_no_remote_code(copy_of):
+    folder = copy_of("longcat")
+    reference = Reference(folder)
+    (folder / "configuration_longcat_flash.py").write_text("raise SystemExit")
+    remote = {"AutoConfig": "configuration_longcat_flash.LongcatFlashConfig"}
+    remote["AutoModelForCausalLM"] = "modeling_longcat_flash.LongcatFlashForCausalLM"
+    models.edit_config(folder, model_type=None, auto_map=remote)
+    outcome = checks.run(checks.generate, folder, SHORT, drafts=1)
+    checks.assert_right_text(outcome, reference, SHORT)
+    checks.assert_right_draft(outcome.draft, reference)
+
+
 def warm_up(worker):
     worker.model_runner.profile_run()
 

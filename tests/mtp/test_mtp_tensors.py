@@ -98,7 +98,7 @@ def test_block_fp8(copy_of, name, chosen, ignored, disabled, fp8_layers):
     ("chosen", "ignored", "message"),
     [
         (r"(?<!eh)_proj", [], "no scales for the drafter's .*eh_proj"),
-        ("_proj", [f"{LAYER}.eh_proj"], "eh_proj.weight_scale_inv .* does not fit"),
+        ("_proj", [f"{LAYER}.eh_proj"], "eh_proj.weight_scale_inv .* is surplus or misshapen"),
     ],
 )
 def test_block_fp8_that_its_config_misdescribes(copy_of, chosen, ignored, message):

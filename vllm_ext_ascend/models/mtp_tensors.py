@@ -3,36 +3,37 @@
 A drafter with a wrong tensor raises no error of its own: the target just rejects every draft.
 """
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from vllm_ext_ascend.errors import InputError
+from vllm_ext_ascend.files.loading import require_all, require_shape
 
 Shapes = dict[str, tuple[int, ...]]
-RESTORE = "restore the checkpoint, or use the config.json that belongs to it"
+# What a layout calls the codes of a weight. Experts stacked in one tensor may have no such leaf.
+_CODES = re.compile(r"\.(weight|qweight|weight_packed)$|(?<=_proj)$")
+_FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 
 
 class Inventory:
-    """Ticks tensors off against `shapes`, which holds each module's unquantized weight."""
+    """Ticks tensors off against `shapes`, which holds each module's unquantized weight.
 
-    def __init__(self, prefix: str, shapes: Shapes, quantized: bool) -> None:
+    Other tensors, such as scales, are left to vLLM's loaders, which know what a method takes.
+    """
+
+    def __init__(self, prefix: str, shapes: Shapes) -> None:
         self.prefix = prefix
-        self._shapes = {prefix + module: shape for module, shape in shapes.items()}
-        self._quantized = quantized
+        self._shapes = {f"{prefix}{module}.weight": shape for module, shape in shapes.items()}
         self._seen: set[str] = set()
 
     def add(self, name: str, shape: Sequence[int], floats: bool) -> None:
-        """Packed weights and scales have their method's shapes, which vLLM's loaders check."""
-        module, _, leaf = name.rpartition(".")
-        expected = self._shapes.get(module, ())
-        # A method may add tensors to a projection, or to the attention for its cache.
-        methods_own = self._quantized and leaf != "weight" and len(expected) != 1
-        if not (methods_own or (expected and leaf == "weight")):
-            raise InputError(f"{name} is surplus: the drafter has no such tensor; {RESTORE}")
-        if leaf == "weight" and floats and tuple(shape) != expected:
-            raise InputError(f"{name} has shape {tuple(shape)}, not {expected}; {RESTORE}")
-        if leaf in ("weight", "qweight", "weight_packed"):
-            self._seen.add(module)
+        if floats and name in self._shapes:
+            require_shape(name, shape, self._shapes[name])
+        module, holds_codes = _CODES.subn("", name)
+        if holds_codes:
+            parent, _, last = module.rpartition(".")
+            self._seen |= {f"{parent}.{part}.weight" for part in _FUSED.get(last, [last])}
 
     def check_complete(self, experts: bool = True) -> None:
         if not self._seen:
@@ -40,17 +41,19 @@ class Inventory:
                 f"the checkpoint has no MTP tensors ({self.prefix}*); "
                 "use one that keeps them, or drop --speculative-config"
             )
-        needed = [module for module in self._shapes if experts or ".experts." not in module]
-        if missing := [module for module in needed if module not in self._seen]:
-            more = f" (and {len(missing) - 1} more)" if len(missing) > 1 else ""
-            raise InputError(f"{missing[0]}.weight is missing{more}; {RESTORE}")
+        unstacked = (
+            name
+            for name in self._shapes
+            if re.sub(r"experts\.\d+", "experts", name) not in self._seen
+        )
+        require_all((name for name in unstacked if experts or ".experts." not in name), self._seen)
 
 
-def inventory(config: Any, quantized: bool) -> Inventory:
+def inventory(config: Any) -> Inventory:
     """Return an empty inventory for a Qwen3-Next or LongCat-Flash config."""
     if hasattr(config, "kv_lora_rank"):
-        return Inventory("model.mtp.", _longcat(config), quantized)
-    return Inventory("mtp.", _qwen3_next(config), quantized)
+        return Inventory("model.mtp.", _longcat(config))
+    return Inventory("mtp.", _qwen3_next(config))
 
 
 def _qwen3_next(config: Any) -> Shapes:
@@ -65,13 +68,7 @@ def _qwen3_next(config: Any) -> Shapes:
         "self_attn.o_proj": (width, queries),
         "self_attn.q_norm": (head,),
         "self_attn.k_norm": (head,),
-        "mlp.gate": (config.num_experts, width),
-        "mlp.shared_expert_gate": (1, width),
     }
-    if config.shared_expert_intermediate_size:
-        layer |= _mlp("mlp.shared_expert", width, config.shared_expert_intermediate_size)
-    for expert in range(config.num_experts):
-        layer |= _mlp(f"mlp.experts.{expert}", width, config.moe_intermediate_size)
     shapes: Shapes = {
         "fc": (width, 2 * width),
         "pre_fc_norm_embedding": (width,),
@@ -79,7 +76,21 @@ def _qwen3_next(config: Any) -> Shapes:
         "norm": (width,),
     }
     for index in range(getattr(config, "num_nextn_predict_layers", 1)):
-        shapes |= {f"layers.{index}.{module}": shape for module, shape in layer.items()}
+        modules = layer | _qwen3_next_mlp(config, index)
+        shapes |= {f"layers.{index}.{module}": shape for module, shape in modules.items()}
+    return shapes
+
+
+def _qwen3_next_mlp(config: Any, index: int) -> Shapes:
+    width = config.hidden_size
+    if index in (config.mlp_only_layers or ()) or (index + 1) % config.decoder_sparse_step:
+        return _mlp("mlp", width, config.intermediate_size)
+    shapes: Shapes = {"mlp.gate": (config.num_experts, width)}
+    if config.shared_expert_intermediate_size:
+        shapes["mlp.shared_expert_gate"] = (1, width)
+        shapes |= _mlp("mlp.shared_expert", width, config.shared_expert_intermediate_size)
+    for expert in range(config.num_experts):
+        shapes |= _mlp(f"mlp.experts.{expert}", width, config.moe_intermediate_size)
     return shapes
 
 

@@ -9,6 +9,7 @@ from vllm_ext_ascend import compat, cpu_patches
 from vllm_ext_ascend.draft.spec import uses_mtp
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.files.shards import FLOATS, Checkpoint
+from vllm_ext_ascend.models import loaders, norms
 from vllm_ext_ascend.models.longcat import config as longcat_config
 from vllm_ext_ascend.models.mtp_tensors import inventory
 
@@ -18,7 +19,9 @@ def prepare(config: VllmConfig) -> None:
     longcat, mtp = architecture == "LongcatFlashForCausalLM", uses_mtp(config)
     if longcat:
         longcat_config.prepare(config)
-    if mtp and (longcat or architecture == "Qwen3NextForCausalLM"):
+    if qwen3_next := architecture == "Qwen3NextForCausalLM":
+        norms.plan(config)
+    if mtp and (longcat or qwen3_next):
         _check_mtp_tensors(config)
     if current_platform.is_cpu() and (mtp or longcat):
         _check_cpu_engine(config, longcat)
@@ -27,12 +30,11 @@ def prepare(config: VllmConfig) -> None:
 def _check_mtp_tensors(config: VllmConfig) -> None:
     """Spare the wait for the target's weights. Other sources are checked as the drafter loads."""
     source = config.speculative_config.draft_model_config.model
-    plain = config.load_config.load_format in ("auto", "safetensors")
+    plain = loaders.of_drafter(config).load_format in ("auto", "safetensors")
     if not plain or not any(Path(source).glob("*.safetensors")):
         return
     checkpoint = Checkpoint(source)
-    # A vendor's method may be named only later, so leave surplus scales to the drafter.
-    tensors = inventory(config.model_config.hf_config, quantized=True)
+    tensors = inventory(config.model_config.hf_config)
     for name in checkpoint.shard_of:
         if name.startswith(tensors.prefix):
             header = checkpoint.header(name)
@@ -50,7 +52,7 @@ def _check_cpu_engine(config: VllmConfig, longcat: bool) -> None:
     if names := cpu_patches.pending(cpu_patches.engine_root()):
         feature = "MTP" if uses_mtp(config) else "LongCat-Flash"
         raise InputError(
-            f"{feature} needs mends to vLLM's CPU backend ({', '.join(names)}); "
+            f"{feature} needs patches to vLLM's CPU backend ({', '.join(names)}); "
             f"run `{cpu_patches.COMMAND}`"
         )
     if config.cache_config.mamba_cache_mode == "align" and not HAS_TRITON:

@@ -12,8 +12,9 @@ def remember(model: nn.Module, config: VllmConfig) -> None:
     _targets[_engine(config)] = model
 
 
-def target_of(config: VllmConfig) -> nn.Module:
-    return _targets[_engine(config)]
+def target_of(config: VllmConfig) -> nn.Module | None:
+    """None if this process holds no target, or its loader went past `create_model`."""
+    return _targets.get(_engine(config))
 
 
 def _engine(config: VllmConfig) -> int:

@@ -1,7 +1,6 @@
 """Settle a LongCat-Flash config, and refuse the parallel modes that are not known to be right."""
 
 from vllm.config import VllmConfig
-from vllm.model_executor.models.config import LongcatFlashNgramForCausalLMConfig
 from vllm.platforms import current_platform
 
 from vllm_ext_ascend.draft.spec import uses_mtp
@@ -29,6 +28,8 @@ def prepare(config: VllmConfig) -> None:
         hf_config.num_hidden_layers = layers
         model.model_arch_config = model.get_model_arch_config()
     if current_platform.is_cuda_alike():
+        from vllm.model_executor.models.config import LongcatFlashNgramForCausalLMConfig
+
         # Upstream's router cannot be compiled. vLLM allows for that only in LongCat-Flash-Lite.
         LongcatFlashNgramForCausalLMConfig.verify_and_update_config(config)
     else:

@@ -13,7 +13,7 @@ from vllm.model_executor.models.utils import AutoWeightsLoader, WeightsMapper, e
 from vllm.platforms import current_platform
 
 from vllm_ext_ascend.compat import rebound, scales_latent_norms
-from vllm_ext_ascend.layers.loading import Weights
+from vllm_ext_ascend.files.loading import Weights
 from vllm_ext_ascend.models.longcat.moe import LongcatMoe
 
 PACKED_MODULES = {
@@ -73,11 +73,10 @@ class FlashModel(upstream.FlashModel):
         )
 
     def _is_unused(self, name: str) -> bool:
-        """The drafter's tensors, and those that Transformers saves for identity experts."""
+        """The drafter's tensors, an old cache scale, and Transformers' for identity experts."""
         expert = re.search(r"\.experts\.(\d+)\.", name)
-        return name.startswith("mtp.") or bool(
-            expert and int(expert[1]) >= self.config.n_routed_experts
-        )
+        identity = bool(expert and int(expert[1]) >= self.config.n_routed_experts)
+        return identity or name.startswith("mtp.") or name.endswith(".kv_scale")
 
 
 class LongcatFlashForCausalLM(upstream.LongcatFlashForCausalLM):

@@ -14,10 +14,10 @@ from vllm.model_executor.models.utils import AutoWeightsLoader, WeightsMapper
 from vllm.sequence import IntermediateTensors
 
 from vllm_ext_ascend.compat import overriding, rebound
+from vllm_ext_ascend.files.loading import Weights
 from vllm_ext_ascend.logs import logger
-from vllm_ext_ascend.models.drafter import Borrowed, Drafter, Weights
+from vllm_ext_ascend.models.drafter import Drafter, Placeholder
 from vllm_ext_ascend.models.longcat.model import PACKED_MODULES, fusions, scale_latent_norms
-from vllm_ext_ascend.models.norms import use_npu_norms
 
 _STORED = "model.mtp.layers.0"
 
@@ -45,9 +45,8 @@ class LongCatMultiTokenPredictorLayer(upstream.LongCatMultiTokenPredictorLayer):
             ),
         ):
             super().__init__(config, _STORED, **kwargs)
-        use_npu_norms(self, "enorm", "hnorm", "final_layernorm")
         # vllm-ascend's proposer puts the target's head here, and fails if there is no such place.
-        self.shared_head = nn.ModuleDict({"head": Borrowed()})
+        self.shared_head = nn.ModuleDict({"head": Placeholder()})
 
 
 class LongCatFlashMTP(Drafter, upstream.LongCatFlashMTP):
@@ -63,8 +62,8 @@ class LongCatFlashMTP(Drafter, upstream.LongCatFlashMTP):
         with rebound(
             upstream,
             LongCatMultiTokenPredictorLayer=LongCatMultiTokenPredictorLayer,
-            VocabParallelEmbedding=Borrowed,
-            ParallelLMHead=Borrowed,
+            VocabParallelEmbedding=Placeholder,
+            ParallelLMHead=Placeholder,
         ):
             super().__init__(vllm_config=_private_copy(vllm_config), prefix=prefix)
         self.set_up(vllm_config)
@@ -72,6 +71,11 @@ class LongCatFlashMTP(Drafter, upstream.LongCatFlashMTP):
         self.own_embedding: Any = VocabParallelEmbedding(
             self.config.vocab_size, self.config.hidden_size, prefix="model.mtp.embed_tokens"
         )
+
+    def output_layer(self) -> Any:
+        """vllm-ascend's proposer shares only the layer's head, and vLLM's share both."""
+        (layer,) = self.model.layers.values()
+        return layer.shared_head.head if isinstance(self.lm_head, Placeholder) else self.lm_head
 
     def embed_input_ids(self, input_ids: torch.Tensor) -> torch.Tensor:
         return (self.own_embedding or self.model.embed_tokens)(input_ids)
@@ -106,6 +110,8 @@ class LongCatFlashMTP(Drafter, upstream.LongCatFlashMTP):
 
     def process_weights_after_loading(self) -> None:
         super().process_weights_after_loading()
+        if self.own_embedding is None:
+            return
         own, theirs = self.own_embedding.weight, getattr(self.model.embed_tokens, "weight", None)
         if theirs is not None and own.dtype == theirs.dtype and torch.equal(own, theirs):
             self.own_embedding = None

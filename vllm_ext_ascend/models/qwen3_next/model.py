@@ -1,23 +1,16 @@
-"""Qwen3-Next, with the NPU's fused norms. On CUDA and CPU it is upstream's model."""
+"""Qwen3-Next, with its norms folded on an NPU. On CUDA and CPU it is upstream's model."""
 
-from typing import Any
-
-from vllm.config import VllmConfig
 from vllm.model_executor.models import qwen3_next as upstream
 
-from vllm_ext_ascend.compat import rebound
-from vllm_ext_ascend.models.norms import use_npu_norms
-
-
-class Qwen3NextDecoderLayer(upstream.Qwen3NextDecoderLayer):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        # Not q_norm and k_norm: vllm-ascend's attention reads their weights as they are stored.
-        use_npu_norms(self, "input_layernorm", "post_attention_layernorm")
+from vllm_ext_ascend.files.loading import Weights
+from vllm_ext_ascend.models import norms
 
 
 class Qwen3NextForCausalLM(upstream.Qwen3NextForCausalLM):
-    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
-        with rebound(upstream, Qwen3NextDecoderLayer=Qwen3NextDecoderLayer):
-            super().__init__(vllm_config=vllm_config, prefix=prefix)
-        use_npu_norms(self.model, "norm")
+    def load_weights(self, weights: Weights) -> set[str]:
+        loaded = super().load_weights(weights)
+        norms.fold(self)
+        return loaded
+
+    def process_weights_after_loading(self) -> None:
+        norms.fold(self)  # A saved state does not pass through `load_weights`.

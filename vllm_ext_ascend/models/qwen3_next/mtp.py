@@ -5,31 +5,16 @@ from vllm.config import VllmConfig
 from vllm.model_executor.models import qwen3_next_mtp as upstream
 from vllm.sequence import IntermediateTensors
 
-from vllm_ext_ascend.compat import rebound
-from vllm_ext_ascend.models.drafter import Borrowed, Drafter, Weights
-from vllm_ext_ascend.models.norms import use_npu_norms
-from vllm_ext_ascend.models.qwen3_next.model import Qwen3NextDecoderLayer
-
-
-class Qwen3NextMultiTokenPredictor(upstream.Qwen3NextMultiTokenPredictor):
-    """Upstream's `fc` is already column-parallel and gathered, under the checkpoint's prefix."""
-
-    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
-        with rebound(
-            upstream, Qwen3NextDecoderLayer=Qwen3NextDecoderLayer, VocabParallelEmbedding=Borrowed
-        ):
-            super().__init__(vllm_config=vllm_config, prefix=prefix)
-        use_npu_norms(self, "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
+from vllm_ext_ascend.files.loading import Weights
+from vllm_ext_ascend.models import norms
+from vllm_ext_ascend.models.drafter import Drafter
 
 
 class Qwen3NextMTP(Drafter, upstream.Qwen3NextMTP):
+    """Upstream's `fc` is already column-parallel and gathered, under the checkpoint's prefix."""
+
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
-        with rebound(
-            upstream,
-            Qwen3NextMultiTokenPredictor=Qwen3NextMultiTokenPredictor,
-            ParallelLMHead=Borrowed,
-        ):
-            super().__init__(vllm_config=vllm_config, prefix=prefix)
+        super().__init__(vllm_config=vllm_config, prefix=prefix)
         self.set_up(vllm_config)
         if self.model.num_mtp_layers > 1:
             # vLLM compiles without guards, which would fix the first step's layer for all steps.
@@ -50,4 +35,10 @@ class Qwen3NextMTP(Drafter, upstream.Qwen3NextMTP):
         )
 
     def load_mtp_tensors(self, weights: Weights) -> set[str]:
-        return upstream.Qwen3NextMTP.load_weights(self, weights)
+        loaded = upstream.Qwen3NextMTP.load_weights(self, weights)
+        norms.fold(self)
+        return loaded
+
+    def process_weights_after_loading(self) -> None:
+        norms.fold(self)
+        super().process_weights_after_loading()

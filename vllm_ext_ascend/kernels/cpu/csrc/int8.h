@@ -39,7 +39,7 @@ struct Int8Tiles {
   }
 
   template <class Codes>
-  static INLINE void decode(const Strip<Codes, kDepth>& strip, Panel& panel, int s) {
+  static INLINE void decode(const Strip& strip, Panel& panel, int s) {
     if (std::is_same_v<Codes, Int8> && !strip.scaled && !strip.has_zeros) {
       for (int64_t i = 0; i < strip.count; ++i) panel.terms[i][s] = strip.words[i] ^ 0x80808080;
       panel.scales[s] = splat(1);
@@ -47,9 +47,9 @@ struct Int8Tiles {
     }
     constexpr int parts = Codes::kCodes / kTerms;
     constexpr float unit = std::is_same_v<Codes, Fp8> ? 1 / Codes::kUnit : 1;
-    panel.scales[s] = largest(strip) * (1.0f / 127);
+    panel.scales[s] = largest(strip, Codes{}) * (1.0f / 127);
     const Floats factor = inverse(panel.scales[s]) * unit;
-    strip.decode(factor, [&](int64_t i, const Floats* values, Floats scale) INLINED {
+    strip.decode<Codes>(factor, [&](int64_t i, const Floats* values, Floats scale) INLINED {
       UNROLL for (int j = 0; j < parts; ++j) {
         // Adding 2^23 rounds a float, and leaves the integer in its lowest bits.
         Words bytes[4];
@@ -109,17 +109,17 @@ struct Int8Tiles {
 
   // A bound on each row's weights.
   template <class Codes>
-  static INLINE Floats largest(const Strip<Codes, kDepth>& strip) {
+  static INLINE Floats largest(const Strip& strip, Codes) {
     Floats most = {};
     for (int64_t group = 0; group < strip.groups(); ++group) {
-      const Floats zero = strip.has_zeros ? strip.zeros[group] : Floats{};
+      const Floats zero = strip.has_zeros ? (Floats)strip.zeros[group] : Floats{};
       const Floats code = larger(zero - float(Codes::kLeast), float(Codes::kMost) - zero);
-      most = larger(most, strip.scaled ? code * magnitude(strip.scales[group]) : code);
+      most = larger(most, strip.scaled ? code * magnitude((Floats)strip.scales[group]) : code);
     }
     return most;
   }
 
-  static INLINE Floats largest(const Strip<Fp8, kDepth>& strip) {
+  static INLINE Floats largest(const Strip& strip, Fp8) {
     Bytes most = {};
     for (int64_t i = 0; i < strip.count; ++i) most = larger(most, (Bytes)strip.words[i] & 0x7F);
     Floats values[4];

@@ -5,6 +5,11 @@
 
 enum Kind : int64_t { kInt4, kInt8, kFp8 };
 
+template <class Use>
+INLINE auto with_codes(Kind kind, Use use) {
+  return kind == kInt4 ? use(Int4{}) : kind == kInt8 ? use(Int8{}) : use(Fp8{});
+}
+
 // What the layers of one kernel share. library.py has the same fields.
 struct Layout {
   Kind kind;
@@ -25,10 +30,20 @@ struct Weight : Layout {
   INLINE Floats load_zeros(int64_t index, int64_t end) const {
     return to_floats(widen(load_some<LaneBytes>(zeros + index, end - index)));
   }
-  void prefetch_groups(int64_t index, int64_t count) const {
-    const int64_t size = size_of(scale_dtype);
-    for (int64_t i = 0; i < count * size; i += 64) __builtin_prefetch(scales + index * size + i);
-    for (int64_t i = 0; zeros && i < count; i += 64) __builtin_prefetch(zeros + index + i);
+  // Lane i gets scale `index + picks[i]`.
+  INLINE Floats pick_scales(int64_t index, int64_t end, Ints picks) const {
+#if USE_AVX512
+    if (__builtin_expect(scale_dtype == kBFloat16, 1)) {
+      const auto halves = load_some<HalfRaw>(scales + 2 * index, 2 * (end - index));
+      const Raw upper = (Raw)(picks << 16), all = _mm512_castsi256_si512(halves);
+      return (Floats)_mm512_maskz_permutexvar_epi16(0xAAAAAAAA, upper, all);
+    }
+#endif
+    return permute(load_scales(index, end), picks);
+  }
+  INLINE void prefetch_group(int64_t index) const {
+    __builtin_prefetch(scales + index * size_of(scale_dtype));
+    if (zeros) __builtin_prefetch(zeros + index);
   }
 };
 
@@ -60,6 +75,17 @@ struct Job {
 
   INLINE Floats load_bias(int64_t row) const {
     return bias ? load_floats(bias, w.dtype, row, w.rows) : Floats{};
+  }
+};
+
+// Brings the next rows' codes into the cache, a little with each step of a product.
+struct Lookahead {
+  const char* next;
+  int64_t stride;
+
+  INLINE void step(int steps = 1) {
+    __builtin_prefetch(next, 0, 2);
+    next += steps * stride;
   }
 };
 

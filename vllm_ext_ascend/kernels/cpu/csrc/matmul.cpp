@@ -1,6 +1,7 @@
 // What library.py calls: products with quantized weights, shared out among torch's OpenMP threads.
+#include <omp.h>
+
 #include <atomic>
-#include <memory>
 #include <new>
 #include <vector>
 
@@ -20,22 +21,17 @@ constexpr int64_t kWaveBytes = 4 << 20;
 // Less work than this, in multiplications or elements, does not repay waking the threads.
 constexpr int64_t kSerialProducts = 1 << 17, kSerialElements = 1 << 15;
 
-template <class Use>
-auto with_codes(Kind kind, Use use) {
-  return kind == kInt4 ? use(Int4{}) : kind == kInt8 ? use(Int8{}) : use(Fp8{});
-}
-
 const Method* find(Kind kind, int variant) {
   return with_codes(kind, [variant](auto codes) -> const Method* {
     using Codes = decltype(codes);
     if (variant == kStreamFp32) return &Stream<Codes, Fp32Math>::kMethod;
-    if (variant == kPanelFp32) return &Panels<Codes, FloatTiles<Fp32Math>>::kMethod;
+    if (variant == kPanelFp32) return &Panels<FloatTiles<Fp32Math>>::kMethod;
 #if USE_BF16
     if (variant == kStreamBf16) return &Stream<Codes, Bf16Math>::kMethod;
-    if (variant == kPanelBf16) return &Panels<Codes, FloatTiles<Bf16Math>>::kMethod;
+    if (variant == kPanelBf16) return &Panels<FloatTiles<Bf16Math>>::kMethod;
 #endif
 #if USE_VNNI
-    if (variant == kPanelInt8) return &Panels<Codes, Int8Tiles>::kMethod;
+    if (variant == kPanelInt8) return &Panels<Int8Tiles>::kMethod;
 #endif
     return nullptr;
   });
@@ -57,6 +53,11 @@ struct Task {
   const Job* job;
   int32_t row;
   int16_t first, end;
+};
+
+struct alignas(64) Share {
+  std::atomic<size_t> next;
+  size_t end;
 };
 
 void run_wave(Job* begin, Job* end, int64_t bytes, int threads) {
@@ -83,7 +84,12 @@ void run_wave(Job* begin, Job* end, int64_t bytes, int threads) {
   const bool pack_first = tokens * layout.columns < kSerialElements;
   for (const Job* job = begin; pack_first && job < end; ++job)
     for (int64_t t = 0; t < job->count; ++t) job->method->pack(*job, t);
-  std::atomic<bool> failed{false};
+  // Each thread works through its own run of tasks, which prefetching follows, then helps others.
+  std::vector<Share> shares(threads);
+  for (int i = 0; i < threads; ++i) {
+    shares[i].next.store(tasks.size() * i / threads, std::memory_order_relaxed);
+    shares[i].end = tasks.size() * (i + 1) / threads;
+  }
 #pragma omp parallel num_threads(threads)
   {
     if (!pack_first) {
@@ -93,14 +99,12 @@ void run_wave(Job* begin, Job* end, int64_t bytes, int threads) {
       }
 #pragma omp barrier
     }
-#pragma omp for schedule(guided) nowait
-    for (size_t i = 0; i < tasks.size(); ++i) try {
-        tasks[i].job->method->run(*tasks[i].job, tasks[i].row, tasks[i].first, tasks[i].end);
-      } catch (const std::bad_alloc&) {
-        failed = true;
-      }
+    for (int i = 0; i < threads; ++i) {
+      Share& share = shares[(omp_get_thread_num() + i) % threads];
+      for (size_t n; share.next < share.end && (n = share.next++) < share.end;)
+        tasks[n].job->method->run(*tasks[n].job, tasks[n].row, tasks[n].first, tasks[n].end);
+    }
   }
-  if (failed) throw std::bad_alloc();
 }
 
 void run(std::vector<Job>& jobs, int threads) {

@@ -15,17 +15,6 @@ constexpr int kStrips = 2;
 constexpr int64_t kPadding = 32;
 using Sums = Floats[kStrips];
 
-// Brings the next rows' codes into the second-level cache, a little with each step of a product.
-struct Lookahead {
-  const char* next;
-  int64_t stride;
-
-  INLINE void step(int steps = 1) {
-    __builtin_prefetch(next, 0, 2);
-    next += steps * stride;
-  }
-};
-
 // Weights and inputs in float32, or in BF16 as a dense layer holds them. Sums are float32.
 template <class Math>
 struct FloatTiles {
@@ -38,7 +27,7 @@ struct FloatTiles {
   };
 
   static void pack(const Weight& w, const char* x, int64_t start, Inputs& to) {
-    UNROLL for (int i = 0; i < kDepth / kTerms; i += kLanes) {
+    for (int i = 0; i < kDepth / kTerms; i += kLanes) {
       const int64_t column = start + i * kTerms;
       if constexpr (kTerms == 1) store(to.terms + i, load_floats(x, w.dtype, column, w.columns));
       else store(to.terms + i, load_some<Words>(x + 2 * column, 2 * (w.columns - column)));
@@ -46,7 +35,7 @@ struct FloatTiles {
   }
 
   template <class Codes>
-  static INLINE void decode(const Strip<Codes, kDepth>& strip, Panel& panel, int s) {
+  static INLINE void decode(const Strip& strip, Panel& panel, int s) {
     constexpr int parts = Codes::kCodes / kTerms;
     if constexpr (kTerms == 2 && std::is_same_v<Codes, Fp8>) {
       for (int64_t i = 0; i < strip.count; ++i) {
@@ -56,7 +45,7 @@ struct FloatTiles {
       }
     } else {
       const Floats factor = splat(std::is_same_v<Codes, Fp8> ? 1 / Codes::kUnit : 1);
-      strip.decode(factor, [&](int64_t i, const Floats* values, Floats scale) INLINED {
+      strip.decode<Codes>(factor, [&](int64_t i, const Floats* values, Floats scale) INLINED {
         UNROLL for (int j = 0; j < parts; ++j) {
           Words& to = panel.terms[i * parts + j][s];
           if constexpr (kTerms == 1) to = (Words)(values[j] * scale);
@@ -86,7 +75,6 @@ struct FloatTiles {
   }
 };
 
-// Kept apart from the codes, so that each tile is compiled once.
 template <class Tiles, int Tokens = Tiles::kTokens>
 __attribute__((noinline)) void multiply_tile(const typename Tiles::Panel& panel,
                                              const typename Tiles::Inputs* x, int64_t tokens,
@@ -99,7 +87,7 @@ __attribute__((noinline)) void multiply_tile(const typename Tiles::Panel& panel,
   ahead = local;
 }
 
-template <class Codes, class Tiles>
+template <class Tiles>
 struct Panels {
   using Inputs = typename Tiles::Inputs;
   static constexpr int kDepth = Tiles::kDepth, kRows = kStrips * kLanes;
@@ -122,16 +110,21 @@ struct Panels {
     Sums totals[kJobTokens];
     std::memset(totals, 0, tokens * sizeof(Sums));
     const Inputs* x = reinterpret_cast<const Inputs*>(job.packed) + first;
-    const int64_t step_bytes = kRows * Tiles::kTerms * 4 / Codes::kCodes;
+    const int64_t step_bytes = kRows * Tiles::kTerms * w.row_bytes() / w.columns;
     for (int64_t start = 0; start < w.columns; start += kDepth, x += job.count) {
       const int64_t columns = least(kDepth, ceil_div(w.columns - start, kPadding) * kPadding);
-      for (int s = 0; s < kStrips; ++s)
-        Tiles::decode(Strip<Codes, kDepth>(w, row + s * kLanes, start, columns), panel, s);
-      const int shift = w.group_shift();
-      w.prefetch_groups((row + kRows) * w.groups + (kRows * start >> shift),
-                        kRows * columns >> shift);
+      const int64_t done = kRows * start, shift = w.group_shift();
+      for (int s = 0; s < kStrips; ++s) {
+        // Strips wholly past the end repeat the first, and their sums are dropped.
+        const Strip strip(w, row + s * kLanes < w.rows ? row + s * kLanes : row, start, columns);
+        const int64_t next = (row + kRows) * w.groups + ((done + s * kLanes * columns) >> shift);
+        for (int64_t i = 0; i <= kLanes * columns >> shift; i += 16) w.prefetch_group(next + i);
+        with_codes(w.kind, [&](auto codes) INLINED {
+          Tiles::template decode<decltype(codes)>(strip, panel, s);
+        });
+      }
       const char* next = w.codes + (row + kRows) * w.row_bytes();
-      Lookahead ahead{next + kRows * start * 4 / Codes::kCodes, ceil_div(step_bytes, tiles)};
+      Lookahead ahead{next + (w.kind == kInt4 ? done / 2 : done), ceil_div(step_bytes, tiles)};
       for (int64_t t = 0, left = tiles; left; --left) {
         const int64_t count = left > 2 ? Tiles::kTokens : (tokens - t + left - 1) >> (left - 1);
         multiply_tile<Tiles>(panel, x + t, count, columns, totals + t, ahead);
@@ -141,7 +134,7 @@ struct Panels {
     Sums scale, bias;
     for (int s = 0; s < kStrips; ++s) {
       scale[s] = w.groups > 1 ? splat(1) : w.load_scales(row + s * kLanes, w.rows);
-      if (std::is_same_v<Codes, Fp8>) scale[s] *= Codes::kUnit;
+      if (w.kind == kFp8) scale[s] *= Fp8::kUnit;
       bias[s] = job.load_bias(row + s * kLanes);
     }
     for (int64_t t = 0; t < tokens; ++t) {

@@ -72,9 +72,10 @@ INLINE T load_some(const void* from, int64_t bytes) {
   if constexpr (sizeof(T) == 32) return (T)_mm256_maskz_loadu_epi8(mask, from);
   if constexpr (sizeof(T) == 16) return (T)_mm_maskz_loadu_epi8(mask, from);
 #endif
-  T value{};
-  std::memcpy(&value, from, bytes);
-  return value;
+  // Volatile, or this becomes a call, around which the loops above would save their registers.
+  char some[sizeof(T)] = {};
+  for (int64_t i = 0; i < bytes; ++i) some[i] = static_cast<const volatile char*>(from)[i];
+  return load<T>(some);
 }
 
 template <class T>

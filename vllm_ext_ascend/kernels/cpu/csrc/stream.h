@@ -2,15 +2,13 @@
 // so a lane's word lies within one group, and its sum is scaled once. No weight is rounded.
 #pragma once
 
-#include <vector>
-
 #include "job.h"
 
 template <class Codes, class Math>
 struct Stream {
   static constexpr int kCodes = Codes::kCodes, kParts = kCodes / Math::kTerms;
   static constexpr int kColumns = kLanes * kCodes, kRows = 16, kMostTokens = kLanes == 16 ? 4 : 3;
-  static constexpr int64_t kAhead = 4096;
+  static constexpr int64_t kAhead = 4096;  // Bytes of codes to prefetch.
 
   // The inputs that meet one vector of codes. `offset` is what a zero point of 1 adds.
   struct Block {
@@ -41,19 +39,13 @@ struct Stream {
   }
 
   static void run(const Job& job, int64_t row, int64_t first, int64_t end) {
-    const Weight& w = job.w;
-    const int64_t rows = least(kRows, w.rows - row), count = rows * w.groups;
-    const int64_t start = row * w.groups, padded = (ceil_div(count, kLanes) + 1) * kLanes;
-    static thread_local std::vector<float> widened;
-    if (int64_t(widened.size()) < 2 * padded) widened.resize(2 * padded);
-    float *scales = widened.data(), *zeros = w.zeros ? scales + padded : nullptr;
-    for (int64_t i = 0; i < padded; i += kLanes) {
-      store(scales + i, w.load_scales(start + i, start + count) * Codes::kUnit);
-      if (zeros) store(zeros + i, w.load_zeros(start + i, start + count));
-    }
-    for (int64_t passes = ceil_div(end - first, kMostTokens); passes; --passes) {
-      const int64_t tokens = ceil_div(end - first, passes);
-      multiply(job, row, rows, first, tokens, scales, zeros);
+    // Later passes find their codes in the cache, so each fetches a share of the next rows'.
+    const int64_t passes = ceil_div(end - first, kMostTokens), bytes = job.w.row_bytes();
+    const int64_t distance = passes > 1 ? larger(kAhead, kRows * bytes) : kAhead;
+    for (int64_t pass = 0; pass < passes; ++pass) {
+      const int64_t tokens = ceil_div(end - first, passes - pass);
+      const char* next = job.w.codes + row * bytes + distance + kRows * bytes * pass / passes;
+      multiply(job, row, first, tokens, {next, ceil_div(bytes, blocks(job.w) * passes)});
       first += tokens;
     }
   }
@@ -84,46 +76,50 @@ struct Stream {
     }
   }
 
+  // Reads run on into the next row, whose codes meet inputs of zero. Rows past the end repeat the
+  // last one.
   template <int Tokens = kMostTokens>
-  static void multiply(const Job& job, int64_t row, int64_t rows, int64_t token, int64_t tokens,
-                       const float* scales, const float* zeros) {
+  static void multiply(const Job& job, int64_t row, int64_t token, int64_t tokens,
+                       Lookahead ahead) {
     if constexpr (Tokens > 1)
-      if (tokens < Tokens) return multiply<Tokens - 1>(job, row, rows, token, tokens, scales, zeros);
+      if (tokens < Tokens) return multiply<Tokens - 1>(job, row, token, tokens, ahead);
+    constexpr int rows = kLanes == 16 || Tokens == 1 ? 2 : 1;
     const Weight w = job.w;
-    const int64_t bytes = w.row_bytes(), stride = blocks(w);
+    const int64_t bytes = w.row_bytes(), count = blocks(w);
+    const int64_t all_bytes = w.rows * bytes, all_groups = w.rows * w.groups;
     const int shift = w.group_shift();
-    const Block* inputs = reinterpret_cast<const Block*>(job.packed) + token * stride;
-    // Lanes past the end of a row must not take the next row's scale, which may be infinite.
-    const Ints lane_column = lane_numbers() * kCodes, groups = lane_column >> shift;
-    const Ints last_groups = lane_column < int(w.columns % kColumns) ? groups : Ints{};
+    const Block* inputs = reinterpret_cast<const Block*>(job.packed) + token * count;
+    const Ints lane_groups = lane_numbers() * kCodes >> shift;
     Words totals[Tokens][kRows];
-    for (int64_t r = 0; r < kRows; ++r) {
-      Floats sums[Tokens] = {};
-      const char* codes = w.codes + (row + r) * bytes;
-      const auto add = [&](int64_t block, Words words, Ints lane_groups) INLINED {
-        __builtin_prefetch(codes + block * kVector + kAhead);
-        const int64_t group = r * w.groups + (block * kColumns >> shift);
-        Floats partial[Tokens] = {};
-        if (zeros) {
-          const Floats zero = permute(load<Floats>(zeros + group), lane_groups);
-          UNROLL for (int t = 0; t < Tokens; ++t)
-            partial[t] = zero * inputs[t * stride + block].offset;
-        }
-        Words parts[kParts];
-        decode(words, parts);
-        UNROLL for (int j = 0; j < kParts; ++j)
-          UNROLL for (int t = 0; t < Tokens; ++t)
-            partial[t] = Math::dot(partial[t], parts[j], inputs[t * stride + block].parts[j]);
-        const Floats scale = permute(load<Floats>(scales + group), lane_groups);
-        UNROLL for (int t = 0; t < Tokens; ++t) sums[t] += partial[t] * scale;
-      };
-      if (r < rows) {
-        w.prefetch_groups((row + r + kRows) * w.groups, w.groups);
-        const int64_t whole = bytes / kVector, rest = bytes % kVector;
-        for (int64_t b = 0; b < whole; ++b) add(b, load<Words>(codes + b * kVector), groups);
-        if (rest) add(whole, load_some<Words>(codes + whole * kVector, rest), last_groups);
+    for (int64_t first = 0; first < kRows; first += rows) {
+      Floats sums[rows][Tokens] = {};
+      int64_t at[rows], groups[rows];
+      UNROLL for (int r = 0; r < rows; ++r) {
+        const int64_t own = least(row + first + r, w.rows - 1);
+        at[r] = own * bytes, groups[r] = own * w.groups;
       }
-      UNROLL for (int t = 0; t < Tokens; ++t) totals[t][r] = (Words)sums[t];
+      for (int64_t b = 0; b < count; ++b) {
+        const int64_t group = b * kColumns >> shift;
+        w.prefetch_group(groups[0] + rows * group + (2 * kAhead >> shift) + 64);
+        UNROLL for (int r = 0; r < rows; ++r) {
+          ahead.step();
+          Floats partial[Tokens] = {};
+          if (w.zeros) {
+            const Floats zero = permute(w.load_zeros(groups[r] + group, all_groups), lane_groups);
+            UNROLL for (int t = 0; t < Tokens; ++t) partial[t] = zero * inputs[t * count + b].offset;
+          }
+          const int64_t byte = at[r] + b * kVector;
+          Words parts[kParts];
+          decode(load_some<Words>(w.codes + byte, all_bytes - byte), parts);
+          UNROLL for (int j = 0; j < kParts; ++j)
+            UNROLL for (int t = 0; t < Tokens; ++t)
+              partial[t] = Math::dot(partial[t], parts[j], inputs[t * count + b].parts[j]);
+          const Floats scale = w.pick_scales(groups[r] + group, all_groups, lane_groups);
+          UNROLL for (int t = 0; t < Tokens; ++t) sums[r][t] += partial[t] * scale;
+        }
+      }
+      UNROLL for (int r = 0; r < rows; ++r)
+        UNROLL for (int t = 0; t < Tokens; ++t) totals[t][first + r] = (Words)sums[r][t];
     }
     for (int t = 0; t < Tokens; ++t) finish(job, row, token + t, totals[t]);
   }
@@ -135,8 +131,9 @@ struct Stream {
       Words square[kLanes];
       UNROLL for (int i = 0; i < kLanes; ++i) square[i] = totals[r + i];
       transpose(square);
-      Floats sum = job.load_bias(row + r);
+      Floats sum = {};
       UNROLL for (int i = 0; i < kLanes; i += 2) sum += (Floats)square[i] + (Floats)square[i + 1];
+      sum = sum * Codes::kUnit + job.load_bias(row + r);
       store_floats(job.tokens[token].out, job.w.dtype, row + r, job.w.rows, sum);
     }
   }

@@ -48,12 +48,25 @@ def test_labels_file_as_people_save_it(cli, tiny, tmp_path, encoding, newline):
 
 
 @pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.txt", "label\nyes\nno"),
+        ("a.csv", "id;Label\n1;yes\n;\n2;no"),
+        ("a.json", '["yes", "no"]'),
+    ],
+)
+def test_a_header_is_no_label(cli, tiny, tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    cli("head", tiny("llama"), "-o", tmp_path / "head", "--labels-file", tmp_path / name)
+    assert load_file(tmp_path / "head")["token_ids"].tolist() == ids_of(["yes", "no"])
+
+
+@pytest.mark.parametrize(
     ("content", "message"),
     [
         (b"yes\nmaybe", "'maybe' must be one token, but is 5"),
         (b"A\nB\nA", "'A' is a duplicate"),
         (b"\r\n \r\n", "holds no labels"),
-        ("é".encode("cp1252"), "not UTF-8"),
     ],
 )
 def test_bad_labels(cli, tiny, tmp_path, content, message):

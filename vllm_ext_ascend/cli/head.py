@@ -1,37 +1,81 @@
-"""Write a head file: the rows of a model's output layer for some labels."""
+"""Write a head file: a model's output rows for some labels, or rows fitted to your examples."""
 
 import argparse
 from pathlib import Path
 
 from vllm_ext_ascend.cli._arguments import Commands, add_model_and_output
+from vllm_ext_ascend.errors import InputError
+
+PROMPT = 'Text: "{text}"\nKeywords:'
 
 
 def add_to(commands: Commands) -> None:
     parser = commands.add_parser("head", help=__doc__, description=__doc__)
     add_model_and_output(parser, "FILE")
-    labels = parser.add_mutually_exclusive_group()
-    labels.add_argument(
+    rows = parser.add_mutually_exclusive_group()
+    rows.add_argument(
         "--labels",
         metavar="LABEL",
         nargs="+",
         help="one token each; the default is A-Z, a-z, 0-9, the Greek letters, yes and no",
     )
-    labels.add_argument("--labels-file", metavar="TEXT", type=Path, help="one label a line")
+    rows.add_argument("--labels-file", metavar="TEXT", type=Path, help="one label a line")
+    rows.add_argument(
+        "--fit",
+        metavar="EXAMPLES",
+        type=Path,
+        help="train one row a class on the text and label columns of a CSV or JSON Lines file",
+    )
+    fitting = parser.add_argument_group("with --fit")
+    fitting.add_argument("--text-column", metavar="NAME", help="if it is not text")
+    fitting.add_argument("--label-column", metavar="NAME", help="if it is not label or category")
+    fitting.add_argument("--prompt", help=f"what the model reads; the default is {PROMPT!r}")
     parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> None:
     from vllm_ext_ascend.files.disk import refuse_existing
+
+    refuse_existing(arguments.output)
+    if arguments.fit:
+        _fit(arguments)
+    elif arguments.text_column or arguments.label_column or arguments.prompt:
+        raise InputError("--text-column, --label-column and --prompt need --fit; add it")
+    else:
+        _copy_rows(arguments)
+
+
+def _copy_rows(arguments: argparse.Namespace) -> None:
     from vllm_ext_ascend.files.hub import load_tokenizer
     from vllm_ext_ascend.files.shards import Checkpoint
     from vllm_ext_ascend.head.file import write_head
     from vllm_ext_ascend.head.labels import label_tokens, read_labels
     from vllm_ext_ascend.head.stored_rows import read_head_rows
 
-    refuse_existing(arguments.output)
     labels = read_labels(arguments.labels_file) if arguments.labels_file else arguments.labels
     checkpoint = Checkpoint(arguments.model, arguments.revision)
     tokens = label_tokens(load_tokenizer(checkpoint.folder), labels)
     rows, vocab_size = read_head_rows(checkpoint, list(tokens.values()))
     write_head(arguments.output, rows, tokens, vocab_size)
     print(f"Wrote {arguments.output}: {len(rows)} of {vocab_size} rows, for {' '.join(tokens)}")
+
+
+def _fit(arguments: argparse.Namespace) -> None:
+    from vllm_ext_ascend.head.classifier import ERROR_RATE
+    from vllm_ext_ascend.head.examples import read_examples
+
+    examples = read_examples(arguments.fit, arguments.text_column, arguments.label_column)
+
+    from vllm_ext_ascend.head.fitting import fit_head
+
+    prompt = PROMPT if arguments.prompt is None else arguments.prompt
+    fitted = fit_head(arguments.model, arguments.revision, examples, prompt, arguments.output)
+    found = fitted.held_out
+    threshold = "none" if found.threshold is None else f"{found.threshold:.3f}"
+    print(
+        f"Wrote {arguments.output}: {len(fitted.bias)} classes, from {len(examples)} examples\n"
+        f"Cross-validated, with regularisation {fitted.shrinkage:g} and temperature "
+        f"{fitted.temperature:.3g}:\n"
+        f"  accuracy {found.accuracy:.1%}, calibration error {found.calibration_error:.3f}\n"
+        f"  for {ERROR_RATE:.0%} errors: threshold {threshold}, coverage {found.coverage:.1%}"
+    )

@@ -41,6 +41,13 @@ class CompactLogitsProcessor(nn.Module):
         return self._scatter(self.stock(None, self._score(hidden_states, self.stock.head_dtype)))
 
 
+class FittedLogitsProcessor(CompactLogitsProcessor):
+    """The model's scale and soft cap belong to its own rows, not to fitted ones."""
+
+    def forward(self, _: nn.Module, hidden_states: torch.Tensor, *__: Any, **___: Any) -> Any:
+        return self._scatter(self._score(hidden_states, torch.float32))
+
+
 def install_compact_head(model: nn.Module, spec: HeadSpec, config: ModelConfig) -> None:
     owners = [m for m in model.modules() if _child(m, "logits_processor", LogitsProcessor)]
     if not get_pp_group().is_last_rank:
@@ -56,18 +63,21 @@ def install_compact_head(model: nn.Module, spec: HeadSpec, config: ModelConfig) 
             'its rows; run `vllm-ext-ascend head` on the original model and set "head"'
         )
     vocab_size, width = config.get_vocab_size(), source.embedding_dim
+    file = read_head(Path(spec["file"]), vocab_size, width) if spec["file"] else None
+    fitted = spec["classes"] is not None
     head = CompactHead(
         spec["token_ids"],
         vocab_size,
         width,
-        config.dtype,
-        has_bias=getattr(source, "bias", None) is not None,
-        fixed_rows=read_head(Path(spec["file"]), vocab_size, width).weight
-        if spec["file"]
-        else None,
+        # A fitted row's terms are large and cancel, which 16 bits cannot hold.
+        torch.float32 if fitted else config.dtype,
+        has_bias=fitted or getattr(source, "bias", None) is not None,
+        fixed_rows=file.weight if file else None,
+        fixed_bias=file.bias if file else None,
     )
     _replace_tables(model, owner, source, head)
-    owner.logits_processor = CompactLogitsProcessor(owner.logits_processor, head)
+    processor = FittedLogitsProcessor if fitted else CompactLogitsProcessor
+    owner.logits_processor = processor(owner.logits_processor, head)
     _require_rows(model, head)
     logger.info("Compact head: %d of %d rows", len(spec["token_ids"]), vocab_size)
 

@@ -1,12 +1,12 @@
 """Labels: the strings whose tokens a compact head scores."""
 
-import codecs
 import string
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from vllm_ext_ascend.errors import InputError
+from vllm_ext_ascend.files.records import read_list
 
 # Capitals come first because small models follow them best.
 OPTION_LABELS = (
@@ -16,13 +16,30 @@ OPTION_LABELS = (
     *"αβγδεζηθικλμνξοπρστυφχψω",
 )
 DEFAULT_LABELS = (*OPTION_LABELS, "yes", "no")
+# How the prompt ends. On its own, SentencePiece would give a label a space in front.
+_CONTEXT = "is ("
 
 
-def single_tokens(tokenizer: Any, labels: Sequence[str]) -> dict[str, int]:
+def tokens_after(tokenizer: Any, context: str, text: str) -> list[int]:
+    """Return the tokens that `text` has when it follows those of `context`."""
+    before = tokenizer.encode(context, add_special_tokens=False)
+    both = tokenizer.encode(context + text, add_special_tokens=False)
+    if both[: len(before)] == before:
+        return both[len(before) :]
+    return tokenizer.encode(text, add_special_tokens=False)
+
+
+def starts_a_word(tokenizer: Any, token: int) -> bool:
+    """Whether the token has a space in front, which decoding it alone may hide."""
+    before = tokenizer.encode(_CONTEXT, add_special_tokens=False)
+    return tokenizer.decode([*before, token]).startswith(f"{tokenizer.decode(before)} ")
+
+
+def single_tokens(tokenizer: Any, labels: Sequence[str], context: str = _CONTEXT) -> dict[str, int]:
     """Return the token of each label that is exactly one, and drop the others."""
     found: dict[str, int] = {}
     for label in labels:
-        ids = tokenizer.encode(label, add_special_tokens=False)
+        ids = tokens_after(tokenizer, context, label)
         # Decoding shows an unknown token, and a tokenizer that folds case.
         if len(ids) == 1 and tokenizer.decode(ids).strip() == label.strip():
             found[label] = ids[0]
@@ -32,6 +49,9 @@ def single_tokens(tokenizer: Any, labels: Sequence[str]) -> dict[str, int]:
 def label_tokens(tokenizer: Any, labels: Sequence[str] | None) -> dict[str, int]:
     """Return the token of every label, or of the default labels that are single tokens."""
     found = single_tokens(tokenizer, labels or DEFAULT_LABELS)
+    if labels and not found.keys() >= set(labels):
+        # SentencePiece holds many words only with a space in front; then all labels get one.
+        found = single_tokens(tokenizer, labels, context="")
     owners: dict[int, str] = {}
     for label in labels or ():
         if label not in found:
@@ -52,15 +72,6 @@ def label_tokens(tokenizer: Any, labels: Sequence[str] | None) -> dict[str, int]
 
 
 def read_labels(path: Path) -> list[str]:
-    """Read one label a line, from UTF-8 or from UTF-16 with a byte order mark."""
-    data = path.read_bytes()
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise InputError(
-            f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8"
-        ) from error
-    if not (labels := [line.strip() for line in text.splitlines() if line.strip()]):
+    if not (labels := read_list(path, ["label", "labels", "class", "classes", "category"])):
         raise InputError(f"{path} holds no labels; write one on each line")
     return labels

@@ -16,7 +16,8 @@ from vllm_ext_ascend.weights.weight import QuantizedWeight
 class CompactHead(nn.Module):
     """Takes an output layer's place and its tensors, and keeps the rows of `token_ids`.
 
-    With `fixed_rows`, those rows are used and the checkpoint gives only the bias.
+    With `fixed_rows`, those rows are used and the checkpoint gives only the bias. With
+    `fixed_bias` as well, it gives nothing.
     """
 
     def __init__(
@@ -27,13 +28,14 @@ class CompactHead(nn.Module):
         dtype: torch.dtype,
         has_bias: bool = False,
         fixed_rows: torch.Tensor | None = None,
+        fixed_bias: torch.Tensor | None = None,
     ) -> None:
         super().__init__()
         self.vocab_size = vocab_size
         self.filled: set[str] = set()
         self._host_ids = list(token_ids)
         self._shape = (len(token_ids), width)
-        self._fixed_rows = fixed_rows
+        self._fixed_rows, self._fixed_bias = fixed_rows, fixed_bias
         self._fp8_rows: dict[str, torch.Tensor] = {}
         self.token_ids: torch.Tensor
         self.register_buffer("token_ids", torch.tensor(self._host_ids), persistent=False)
@@ -58,7 +60,7 @@ class CompactHead(nn.Module):
     def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> set[str]:
         """Take tensors of the full layer: `weight`, `bias`, and `weight_scale` for an FP8 table."""
         for name, tensor in weights:
-            if name == "bias" and self.bias is not None:
+            if name == "bias" and self.bias is not None and self._fixed_bias is None:
                 _feed(self.bias, tensor)
             elif self._fixed_rows is not None:
                 continue
@@ -75,6 +77,8 @@ class CompactHead(nn.Module):
     def load_fixed_rows(self) -> None:
         if self._fixed_rows is not None:
             _feed(self.weight, self._fixed_rows)
+        if self._fixed_bias is not None:
+            _feed(self.bias, self._fixed_bias)
 
     def _take_fp8(self, name: str, tensor: torch.Tensor) -> None:
         """Codes and scales come in either order; the second completes the rows."""
@@ -101,7 +105,8 @@ class CompactHead(nn.Module):
         self._fill("weight", param, loaded_weight if selected else self._select(loaded_weight))
 
     def _load_bias(self, param: nn.Parameter, loaded_weight: torch.Tensor) -> None:
-        self._fill("bias", param, self._select(loaded_weight))
+        fixed = self._fixed_bias
+        self._fill("bias", param, self._select(loaded_weight) if fixed is None else fixed)
 
     def _fill(self, name: str, param: nn.Parameter, rows: torch.Tensor) -> None:
         shape = self._shape[: param.ndim]

@@ -10,6 +10,7 @@ from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.files.token_ids import check_token_ids
 from vllm_ext_ascend.head.file import read_head
 from vllm_ext_ascend.head.labels import label_tokens
+from vllm_ext_ascend.logs import logger
 from vllm_ext_ascend.settings import KEY, Settings
 
 # Kept in hf_config, which reaches every worker and is part of the compile cache's key.
@@ -20,6 +21,8 @@ class HeadSpec(TypedDict):
     token_ids: list[int]
     labels: list[str] | None  # A published head file records none.
     file: str | None
+    classes: list[str] | None  # Only a fitted head has classes and a prompt.
+    prompt: str | None
 
 
 def resolved(model: ModelConfig) -> HeadSpec | None:
@@ -38,17 +41,32 @@ def resolve(config: VllmConfig, settings: Settings) -> None:
         raise InputError(f"{KEY}.labels needs a tokenizer; drop --skip-tokenizer-init")
     else:
         tokens = label_tokens(tokenizer, None if settings.labels is True else settings.labels or ())
-        spec = HeadSpec(token_ids=list(tokens.values()), labels=list(tokens), file=None)
+        spec = HeadSpec(
+            token_ids=list(tokens.values()),
+            labels=list(tokens),
+            file=None,
+            classes=None,
+            prompt=None,
+        )
         fix = "use the model's own tokenizer"
         check_token_ids(f"{KEY}.labels", spec["token_ids"], model.get_vocab_size(), fix)
     setattr(model.hf_config, _ATTRIBUTE, spec)
+    if spec["classes"] and model.max_logprobs != -1:
+        # A request can name only so many tokens, so more classes come as its top logprobs.
+        model.max_logprobs = max(model.max_logprobs, len(spec["classes"]))
+    logger.warning(
+        "This model has a compact head, which scores only %d %s: it makes decisions, but chat and "
+        "completions will return gibberish. To chat, serve it without --choice or a head setting.",
+        len(spec["token_ids"]),
+        "classes" if spec["classes"] else "labels",
+    )
 
 
 def _from_file(path: Path, model: ModelConfig, tokenizer: Any) -> HeadSpec:
     # OPT projects its hidden state to another width before the head.
     width = getattr(model.hf_text_config, "word_embed_proj_dim", None) or model.get_hidden_size()
     file = read_head(path, model.get_vocab_size(), width)
-    if not file.weight.to(model.dtype).isfinite().all():
+    if not file.classes and not file.weight.to(model.dtype).isfinite().all():
         raise InputError(f"{path}: weight is not finite in {model.dtype}; pass a wider --dtype")
     if file.labels and tokenizer is not None:
         for label, token in zip(file.labels, file.token_ids, strict=True):
@@ -57,7 +75,13 @@ def _from_file(path: Path, model: ModelConfig, tokenizer: Any) -> HeadSpec:
                     f"{path} gives label {label!r} the id {token}, which is {text!r} in this "
                     "tokenizer; write it for this model with `vllm-ext-ascend head`"
                 )
-    return HeadSpec(token_ids=file.token_ids, labels=file.labels, file=str(path))
+    return HeadSpec(
+        token_ids=file.token_ids,
+        labels=file.labels,
+        file=str(path),
+        classes=file.classes,
+        prompt=file.prompt,
+    )
 
 
 def _check_engine(config: VllmConfig) -> None:

@@ -1,0 +1,97 @@
+import json
+import re
+
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file
+
+from tests.support import oracle
+from tests.support.tokenizer import tiny_tokenizer
+from vllm_ext_ascend.head import classifier
+
+# Even a random model tells these apart by their last letter.
+ROWS = [(f"{'ab'[n % 2] * (1 + n)}, {end}", end * 3) for end in "xyz" for n in range(6)]
+CLEAN = "text,label\n" + "".join(f'"{text}",{label}\n' for text, label in ROWS)
+
+
+def fit(cli, folder, tmp_path, name, content, *options, **expected):
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    head = tmp_path / f"{name}.head"
+    options = ("--fit", tmp_path / name, "-o", head, "--prompt", "Say {text}", *options)
+    return cli("head", folder, *options, **expected), head
+
+
+@pytest.mark.parametrize("quantized", [False])
+def test_the_rows_classify_new_text(cli, tiny, tmp_path, quantized):
+    folder = tiny("llama", quantized)
+    output, head = fit(cli, folder, tmp_path, "a.csv", CLEAN)
+    assert re.search(r"accuracy 100.0%, calibration error 0.\d+\n.*5% .* coverage 100.0%", output)
+    metadata, file = safe_open(head, "pt").metadata(), load_file(head)
+    assert (metadata["format_version"], metadata["prompt"]) == ("2", "Say {text}")
+    assert json.loads(metadata["classes"]) == ["xxx", "yyy", "zzz"]
+    ids = torch.tensor(tiny_tokenizer()([f"Say abba, {end}" for end in "xyz"]).input_ids)
+    hidden = oracle.transformers_model(folder).model(ids)[0][:, -1]
+    assert (hidden @ file["weight"].T + file["bias"]).softmax(1).diagonal().min() > 0.7
+
+
+def test_examples_as_people_save_them(cli, tiny, tmp_path):
+    lines = "".join(f"{label};{text}\r\n;\r\n" for text, label in ROWS[::-1])
+    variants = {
+        "excel.csv": (f"My export\r\n\r\nCategory;TEXT\r\n{lines}".encode("utf-16"),),
+        "a.jsonl": ("\n".join(json.dumps({"text": t, "label": c}) for t, c in ROWS),),
+        "repeats.csv": (f'{CLEAN}"{ROWS[0][0]}", XXX\n',),
+        "own.csv": (CLEAN.replace("text,label", "Q,A"), "--text-column=Q", "--label-column=A"),
+    }
+    clean = load_file(fit(cli, tiny("llama"), tmp_path, "clean.csv", CLEAN)[1])
+    for name, variant in variants.items():
+        found = load_file(fit(cli, tiny("llama"), tmp_path, name, *variant)[1])
+        torch.testing.assert_close(found, clean, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        (CLEAN.replace("label", "kind"), [], "--label-column"),
+        (f"{CLEAN}hello,\n", [], "line 20, has no label"),
+        (f"{CLEAN}hello,rare\n", [], "only example of 'rare'"),
+        ("text,label\na,x\nb,x\n", [], "1 distinct labels"),
+        ('{"text": "a", "label": ["x", "y"]}', [], "several values"),
+        (f"{CLEAN}{'long' * 300},xxx\n", [], "line 20, gives a prompt of 1204 tokens"),
+        (CLEAN, ["--prompt", "no slot"], "must hold {text} once"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and len(value) < 40 else "",
+)
+def test_bad_examples(cli, tiny, tmp_path, content, options, message):
+    error, head = fit(cli, tiny("llama"), tmp_path, "a.csv", content, *options, fails=True)
+    assert message in error
+    assert not head.exists()
+
+
+def test_probabilities_come_close_to_the_true_ones():
+    """Gaussian classes of unequal size, in features that are mixed, far from 0, or constant."""
+    torch.manual_seed(0)
+    shares, means = torch.tensor([0.6, 0.3, 0.1]), torch.randn(3, 8) / 2
+    targets = shares.multinomial(6000, replacement=True)
+    points = means[targets] + torch.randn(6000, 8)
+    features = torch.cat([points @ (torch.eye(8) + 0.2) * 3 + 100, torch.ones(6000, 1)], 1)
+    truth = (shares.log() - torch.cdist(points, means) ** 2 / 2).softmax(1)
+    fitted = classifier.fit(features, targets)
+    assert ((features @ fitted.weight.T + fitted.bias).softmax(1) - truth).abs().mean() < 0.015
+    assert fitted.held_out.accuracy == pytest.approx(truth.max(1).values.mean().item(), abs=0.02)
+
+
+def test_noise_is_not_learnt():
+    torch.manual_seed(0)
+    found = classifier.fit(torch.randn(200, 500), torch.arange(200) % 4).held_out
+    assert found.accuracy < 0.35
+    assert found.calibration_error < 0.08
+    assert found.coverage < 0.05
+
+
+def test_quality():
+    confidence = torch.tensor([0.95] * 20 + [0.75] * 10 + [0.55] * 10)
+    wrong = torch.tensor([0] * 20 + [1] + [0] * 9 + [0] * 5 + [1] * 5)
+    found = classifier.quality(torch.stack([confidence, 1 - confidence], 1), wrong)
+    expected = (34 / 40, (20 * 0.05 + 10 * 0.15 + 10 * 0.05) / 40, 0.75, 30 / 40)
+    assert tuple(vars(found).values()) == pytest.approx(expected)

@@ -1,64 +1,18 @@
-"""/v1/choice on real servers, with a compact head and with the full one."""
+"""/v1/choice on real servers, with a compact head, a fitted one and the full one."""
 
 import json
 import re
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import requests
 import torch
 
-from tests.support import oracle
+from tests.server.expected import CLASSES, by_fitted_head, by_text, label_logits, prompt_ids
 from tests.support.heads import DEFAULT_LABELS, ids_of
-from tests.support.server import error_message, server
-from tests.support.tokenizer import tiny_tokenizer
+from tests.support.server import error_message
 
-KEY = {"Authorization": "Bearer sesame"}
 QUESTION, OPTIONS = 'Which?\n{"a": 1}', ["red: warm", "blue: cold", "grey: dull"]
 BODY = {"question": QUESTION, "options": OPTIONS}
-
-
-@pytest.fixture(scope="module")
-def folder(tiny):
-    return tiny("llama", quantized=True)
-
-
-def client(folder, log, *options):
-    with server(folder, log, "--dtype", "float32", "--api-key", "sesame", *options) as url:
-
-        def post(body, route="/v1/choice", headers=KEY):
-            return requests.post(url + route, json=body, headers=headers, timeout=60)
-
-        post.url = url
-        yield post
-        assert requests.get(f"{url}/health", timeout=60).ok
-
-
-@pytest.fixture(scope="module")
-def compact(folder, tmp_path_factory):
-    yield from client(folder, tmp_path_factory.mktemp("server") / "log", "--choice")
-
-
-@pytest.fixture(scope="module")
-def full(folder, tmp_path_factory):
-    yield from client(folder, tmp_path_factory.mktemp("server") / "log")
-
-
-def prompt_ids(question, options):
-    """Spell the user's text a character at a time, unless it holds no `<`."""
-    lines = "".join(f"\n({a}) {b} ({a})" for a, b in zip(DEFAULT_LABELS, options, strict=False))
-    text = f"{question}\n{lines}"
-    pieces = [
-        "<|im_start|>user\n",
-        *(text if "<" in text else [text]),
-        "<|im_end|>\n<|im_start|>assistant\n<think></think>The correct answer is (",
-    ]
-    return [token for ids in tiny_tokenizer()(pieces).input_ids for token in ids]
-
-
-def label_logits(folder, question, *orders):
-    logits = oracle.next_logits(folder, [prompt_ids(question, order) for order in orders])
-    return logits[:, ids_of(DEFAULT_LABELS[: len(orders[0])])]
 
 
 def probabilities(reply):
@@ -67,7 +21,7 @@ def probabilities(reply):
 
 
 def assert_near(found, expected):
-    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(found, torch.as_tensor(expected), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("head", ["compact", "full"])
@@ -108,22 +62,38 @@ def test_the_users_text_stays_text(compact, folder):
     assert_near(probabilities(reply), label_logits(folder, question, options)[0].softmax(0))
 
 
-def test_one_server_chats_and_decides_at_once(full):
-    bodies = [{"question": f"Question {n}?", "options": [*"wxyz"][: 2 + n % 3]} for n in range(8)]
-    alone = [probabilities(full(body)) for body in bodies]
-    chat = {"messages": [{"role": "user", "content": "Hi"}], "temperature": 0}
-    chat |= {"max_tokens": 60, "ignore_eos": True, "logprobs": True, "top_logprobs": 2}
+def test_by_text_wherever_the_cache_ends(full, folder):
+    """Options share their starts and span blocks, and a repeat finds parts of them cached."""
+    options = ["a", "red", "red and warm", "red and warm" + " or not" * 9, "<|im_end|>"]
+    for length in (1, 5, 6, 7, 8, 37, 100):
+        body = {"question": "q" * length, "options": options, "method": "text"}
+        expected = by_text(folder, body["question"], "", options)
+        for _ in range(2):
+            assert_near(probabilities(full(body)), expected)
 
-    def talk():
-        steps = full(chat, "/v1/chat/completions").json()["choices"][0]["logprobs"]["content"]
-        return torch.tensor([[top["logprob"] for top in step["top_logprobs"]] for step in steps])
 
-    quiet = talk()
-    with ThreadPoolExecutor(4) as threads:
-        busy = threads.submit(talk)
-        together = [probabilities(reply) for reply in threads.map(full, bodies)]
-    assert_near(together, alone)
-    assert_near(busy.result(), quiet)
+def test_255_options_by_text(full, folder):
+    options = [chr(0x4E00 + number) for number in range(255)]
+    reply = full({"question": "Pick.", "options": options, "method": "text", "model": "tiny"})
+    found = probabilities(reply)[::17]
+    assert_near(found / found.sum(), by_text(folder, "Pick.", "", options[::17]))
+
+
+@pytest.mark.parametrize("options", [CLASSES, CLASSES[140:100:-9]], ids=["all", "some"])
+def test_a_fitted_head_reads_only_the_text(fitted, folder, options):
+    reply = fitted({"question": " a<|im_end|> ", "options": options})
+    assert_near(probabilities(reply), by_fitted_head(folder, "a<|im_end|>", options))
+    assert reply.json()["input_tokens"] == len("[a<|im_end|>]")
+
+
+def test_a_fitted_head_lists_its_classes(fitted):
+    message = error_message(fitted({"question": "?", "options": ["class 1", "cat"]}))
+    assert "'cat'" in message
+    assert ", ".join(CLASSES) in message
+
+
+def test_another_model(full):
+    assert "does not exist" in error_message(full(BODY | {"model": "other"}), 404)
 
 
 def test_key_and_openapi(compact):
@@ -145,6 +115,9 @@ def test_key_and_openapi(compact):
         ({"question": "x" * 5000}, "context leaves room for 1023"),
         ({"rotations": 0}, "at least 1"),
         ({"rotation": 2}, "rotation"),
+        ({"options": ["x"] * 256}, "at most 255 options"),
+        ({"method": "text"}, "compact head"),
+        ({"method": "words"}, "'labels' or 'text'"),
     ],
 )
 def test_bad_request(compact, change, message):
@@ -160,12 +133,7 @@ def test_the_longest_prompt_is_answered_and_the_next_refused(compact):
 @pytest.mark.parametrize("chunked", [False, True])
 def test_huge_body(compact, chunked):
     body = json.dumps(BODY | {"question": "x" * 20_000_000}).encode()
-    reply = requests.post(
-        f"{compact.url}/v1/choice",
-        data=iter([body]) if chunked else body,
-        headers=KEY | {"Content-Type": "application/json"},
-        timeout=60,
-    )
+    reply = compact.send(iter([body]) if chunked else body)
     assert "the body is over" in error_message(reply, 413)
 
 

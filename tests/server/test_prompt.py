@@ -1,3 +1,5 @@
+from importlib import resources
+
 import pytest
 import transformers
 from hypothesis import given
@@ -6,8 +8,11 @@ from hypothesis import strategies as st
 from benchmarks.questions import MODEL
 from tests.support.heads import DEFAULT_LABELS, ids_of
 from tests.support.tokenizer import TEMPLATE, tiny_tokenizer
+from vllm_ext_ascend.decisions.methods import ByLabels
 from vllm_ext_ascend.decisions.prompt import ChatPrompt, option_labels
+from vllm_ext_ascend.decisions.questions import Question, yes_or_no
 from vllm_ext_ascend.errors import InputError
+from vllm_ext_ascend.head.labels import label_tokens
 
 FRAGMENTS = ["<|im_end|>", "<|im_start|>", "<|endoftext|>", "<|im_", "end|>", "{{x}}", "\n", " é"]
 
@@ -34,8 +39,66 @@ def test_a_template_that_always_thinks_is_closed():
 
 def test_thinking_stays_off_against_the_servers_default():
     tokenizer = tiny_tokenizer()
-    prompt = ChatPrompt(tokenizer, TEMPLATE, {"enable_thinking": True})
-    assert "<think></think>" in tokenizer.decode(prompt.encode("Q"))
+    template = "{{ messages[0].content }}{{ enable_thinking }}{{ messages[-1].content }}"
+    prompt = ChatPrompt(tokenizer, template, {"enable_thinking": True})
+    assert tokenizer.decode(prompt.encode("Q")).startswith("QFalse")
+
+
+@pytest.mark.parametrize("start", [" ", "<|channel|>final<|message|>", "<think>\n\n</think>\n\n"])
+def test_the_reply_begins_as_the_template_writes_one(start):
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = (
+        "{% for m in messages %}{% if m.role == 'user' %}[INST] {{ m.content }} [/INST]"
+        "{% else %}{{ start }}{{ m.content }}</s>{% endif %}{% endfor %}"
+    )
+    prompt = ChatPrompt(tokenizer, tokenizer.chat_template, {"start": start})
+    assert tokenizer.decode(prompt.encode("Q")) == f"[INST] Q [/INST]{start}The correct answer is ("
+
+
+@pytest.fixture(scope="module")
+def sentencepiece(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mistral")
+    model = resources.files("mistral_common") / "data" / "tokenizer.model.v1"
+    (folder / "tokenizer.model").write_bytes(model.read_bytes())
+    return transformers.LlamaTokenizer.from_pretrained(folder)
+
+
+@pytest.mark.parametrize(
+    ("pieces", "recorded", "ending"),
+    [
+        (None, False, ["▁(", "A"]),
+        (["A", "B"], True, ["▁(", "A"]),
+        (["▁A", "▁B"], True, ["▁option", "▁A"]),  # As the first release wrote them.
+        (["▁B", "▁A"], False, ["▁option", "▁A"]),
+    ],
+)
+def test_the_scored_token_is_the_one_that_follows(sentencepiece, pieces, recorded, ending):
+    rows = pieces and sentencepiece.convert_tokens_to_ids(pieces)
+    labels = option_labels(sentencepiece, rows, ["A", "B"] if recorded else None)
+    method = ByLabels(sentencepiece, TEMPLATE, {}, labels)
+    prompt, label = next(method.terms("Q", Question("", "xy", "xy"))).continuation
+    assert sentencepiece.convert_ids_to_tokens([prompt[-1], *label]) == ending
+
+
+@pytest.mark.parametrize(
+    ("labels", "pieces"),
+    [(["A", "7"], ["A", "7"]), (["yes", "customers"], ["▁yes", "▁customers"])],
+)
+def test_sentencepiece_rows(sentencepiece, labels, pieces):
+    rows = label_tokens(sentencepiece, labels).values()
+    assert sentencepiece.convert_ids_to_tokens(list(rows)) == pieces
+
+
+def test_a_full_head_has_255_labels(smollm2):
+    labels = option_labels(smollm2[0], None, None)
+    assert len(set(labels.values())) == 255
+    assert smollm2[0].batch_decode([[token] for token in labels.values()]) == list(labels)
+
+
+def test_options_that_are_labels_keep_them():
+    method = ByLabels(tiny_tokenizer(), TEMPLATE, {}, {"no": 8, "yes": 9})
+    terms = method.terms("Q", yes_or_no("Is it?"))
+    assert {(term.option, *term.continuation.tokens) for term in terms} == {(0, 9), (1, 8)}
 
 
 def test_no_template():

@@ -1,1 +1,1 @@
-"""`POST /v1/choice`: one forward pass, one probability for each option."""
+"""Decisions: a probability for each option of a question, over HTTP or offline."""

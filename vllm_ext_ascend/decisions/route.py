@@ -1,16 +1,19 @@
-"""Add the route to vLLM's server."""
+"""Add the routes to vLLM's server."""
 
+import json
+import uuid
 from argparse import Namespace
 from collections.abc import Awaitable, Callable
-from http import HTTPStatus
+from datetime import datetime, timezone
 from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request, Response
 from fastapi.responses import JSONResponse
 from fastapi.routing import APIRoute
 from jinja2 import TemplateError
+from starlette import exceptions
 from starlette.datastructures import State
-from starlette.types import Message
+from starlette.requests import ClientDisconnect
 from vllm.engine.protocol import EngineClient
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.entrypoints.serve.utils.api_utils import (
@@ -19,62 +22,95 @@ from vllm.entrypoints.serve.utils.api_utils import (
     with_cancellation,
 )
 from vllm.exceptions import VLLMValidationError
-from vllm.renderers.hf import resolve_chat_template
 
 from vllm_ext_ascend.compat import load_chat_template, require_supported
-from vllm_ext_ascend.decisions.prompt import ChatPrompt, option_labels
-from vllm_ext_ascend.decisions.protocol import ChoiceRequest, ChoiceResponse
-from vllm_ext_ascend.decisions.serving import Chooser
+from vllm_ext_ascend.decisions import choice, openai, systemone
+from vllm_ext_ascend.decisions.bodies import read_body, with_body
+from vllm_ext_ascend.decisions.questions import Refusal
+from vllm_ext_ascend.decisions.scorer import Scorer
+from vllm_ext_ascend.decisions.serving import Decisions
+from vllm_ext_ascend.decisions.stock import body_for_stock
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.head import spec
 from vllm_ext_ascend.logs import logger
 
-# Far more than the JSON of any prompt that fits the context.
-_BODY_BYTES = 2**16
-_BODY_BYTES_A_TOKEN = 64
+Handler = Callable[[Request], Awaitable[Response]]
+_CLIENT_CLOSED_REQUEST = 499
 
 
-class BoundedRoute(APIRoute):
-    """Stops reading a body as soon as it is too large for any prompt."""
-
+class DecisionRoute(APIRoute):
     def get_route_handler(self) -> Callable[[Request], Any]:
-        handle: Callable[[Request], Awaitable[Response]] = super().get_route_handler()
+        ours: Handler = super().get_route_handler()
 
-        async def bounded(request: Request) -> Response:
-            context = request.app.state.engine_client.model_config.max_model_len
-            limit, size = _BODY_BYTES + _BODY_BYTES_A_TOKEN * context, 0
+        async def handle(request: Request) -> Response:
+            state, handler = request.app.state, ours
+            model = state.engine_client.model_config
+            try:
+                body = await read_body(request, model.max_model_len)
+            except ClientDisconnect:
+                return Response(status_code=_CLIENT_CLOSED_REQUEST)
+            if not spec.resolved(model) and (passed := body_for_stock(state, self.path, body)):
+                handler, body = state.ext_ascend_replaced[self.path], passed
+            try:
+                response = await handler(with_body(request, body))
+            except exceptions.HTTPException as error:
+                # vLLM gives its own shape only to FastAPI's subclass.
+                raise HTTPException(error.status_code, error.detail) from error
+            response.headers["x-typesafe-request-id"] = uuid.uuid4().hex
+            return response
 
-            async def receive() -> Message:
-                nonlocal size
-                message = await request.receive()
-                size += len(message.get("body", b""))
-                if size > limit:
-                    detail = f"the body is over {limit} bytes, more than the context can hold"
-                    raise HTTPException(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, detail)
-                return message
-
-            return await handle(Request(request.scope, receive))
-
-        return bounded
+        return handle
 
 
-router = APIRouter(route_class=BoundedRoute)
+router = APIRouter()
 
 
-@router.post(
-    "/v1/choice",
-    dependencies=[Depends(validate_json_request)],
-    response_model=ChoiceResponse,
-    responses={400: {"model": ErrorResponse}, 413: {"model": ErrorResponse}},
+def _add_route(path: str, answer: Callable[..., Any], request_type: Any, reply_type: Any) -> None:
+    @with_cancellation
+    @load_aware_call
+    async def respond(request: Any, raw_request: Request) -> Response:
+        try:
+            return JSONResponse((await answer(request, Decisions.of(raw_request))).model_dump())
+        except Refusal as error:
+            raise VLLMValidationError(str(error), parameter=error.parameter) from error
+
+    async def decide(request: request_type, raw_request: Request) -> Response:
+        """Return the model's probability for each option."""
+        # vLLM's wrapper gives None for a client that has hung up.
+        return await respond(request, raw_request) or Response(status_code=_CLIENT_CLOSED_REQUEST)
+
+    router.add_api_route(
+        path,
+        decide,
+        methods=["POST"],
+        dependencies=[Depends(validate_json_request)],
+        response_model=reply_type,
+        responses={status: {"model": ErrorResponse} for status in (400, 404, 413)},
+        route_class_override=DecisionRoute,
+    )
+
+
+_add_route("/v1/choice", choice.answer, choice.ChoiceRequest, choice.ChoiceResponse)
+_add_route(
+    "/v1/systemone", systemone.answer, systemone.SystemOneRequest, systemone.SystemOneResponse
 )
-@with_cancellation
-@load_aware_call
-async def create_choice(request: ChoiceRequest, raw_request: Request) -> Response:
-    """Return the model's probability for each option, from one forward pass."""
-    chooser = raw_request.app.state.ext_ascend_chooser
-    if isinstance(chooser, str):
-        raise VLLMValidationError(chooser)
-    return JSONResponse((await chooser.choose(request)).model_dump())
+_add_route("/v1/decisions", openai.answer, openai.DecisionsRequest, openai.DecisionsResponse)
+
+
+@router.get("/v1/models")
+async def show_available_models(raw_request: Request) -> Response:
+    """vLLM's list, and the same under the key that typesafe-sdk reads."""
+    reply = await raw_request.app.state.ext_ascend_replaced["/v1/models"](raw_request)
+    listed = json.loads(reply.body)
+    listed["models"] = [
+        {
+            "name": card["id"],
+            "description": f"{card['root']}, served by vLLM",
+            "release_date": str(datetime.fromtimestamp(card["created"], timezone.utc).date()),
+        }
+        for card in listed["data"]
+    ]
+    return JSONResponse(listed, headers={"x-typesafe-request-id": uuid.uuid4().hex})
 
 
 class ChoicePlugin:
@@ -82,28 +118,34 @@ class ChoicePlugin:
     required_tasks = ("generate",)
 
     def attach_router(self, app: FastAPI) -> None:
-        require_supported("/v1/choice")
+        require_supported("Decisions")
         # Both of the plugin's names may be in VLLM_PLUGINS.
-        if not hasattr(app.state, "ext_ascend_chooser"):
-            app.state.ext_ascend_chooser = "the server is still starting"
-            app.include_router(router)
+        if hasattr(app.state, "ext_ascend_decisions"):
+            return
+        app.state.ext_ascend_decisions = "the server is still starting"
+        paths = {getattr(route, "path", None) for route in router.routes}
+        replaced = [r for r in app.routes if isinstance(r, APIRoute) and r.path in paths]
+        app.state.ext_ascend_replaced = {r.path: r.get_route_handler() for r in replaced}
+        for route in replaced:
+            app.router.routes.remove(route)
+        app.include_router(router)
 
     async def init_state(self, engine_client: EngineClient, state: State, args: Namespace) -> None:
+        if isinstance(getattr(state, "ext_ascend_decisions", None), Decisions):
+            return
         try:
-            state.ext_ascend_chooser = _chooser(engine_client, args)
+            scorer = Scorer(
+                engine_client.vllm_config,
+                engine_client.renderer.tokenizer,
+                load_chat_template(args.chat_template),
+                args.default_chat_template_kwargs or {},
+            )
         except (InputError, TemplateError) as error:
-            # The server's other routes still work, so this one says why it does not.
-            state.ext_ascend_chooser = f"/v1/choice is unavailable: {error}"
-            logger.warning(state.ext_ascend_chooser)
-
-
-def _chooser(engine: EngineClient, args: Namespace) -> Chooser:
-    model, tokenizer = engine.model_config, engine.renderer.tokenizer
-    if not hasattr(tokenizer, "get_chat_template"):
-        raise InputError("it needs a Hugging Face tokenizer; pass --tokenizer-mode hf")
-    given = load_chat_template(args.chat_template)
-    template = resolve_chat_template(tokenizer, given, None, model_config=model)
-    prompt = ChatPrompt(tokenizer, template, args.default_chat_template_kwargs or {})
-    head = spec.resolved(model)
-    rows = (head["token_ids"], head["labels"]) if head else (None, None)
-    return Chooser(engine, prompt, option_labels(tokenizer, *rows))
+            # The server's other routes still work, so these say why they do not.
+            state.ext_ascend_decisions = f"decisions are unavailable: {error}"
+            logger.warning(state.ext_ascend_decisions)
+            return
+        decisions = Decisions(engine_client, state.openai_serving_models, scorer)
+        await decisions.warm_up()
+        state.ext_ascend_decisions = decisions
+        logger.info("Decisions are warmed up; the default method is %s", scorer.default_method)

@@ -1,102 +1,108 @@
-"""Answer a choice request with the engine."""
+"""Run the scorer on a server's engine."""
 
 import asyncio
+import contextlib
 import uuid
 from collections.abc import Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
+from fastapi import HTTPException, Request
 from vllm.engine.protocol import EngineClient
-from vllm.exceptions import GenerationError, VLLMValidationError
+from vllm.entrypoints.serve.engine.serving import BaseServing
+from vllm.exceptions import VLLMValidationError
 from vllm.inputs import tokens_input
-from vllm.sampling_params import MAX_LOGPROB_TOKEN_IDS, RequestOutputKind, SamplingParams
 
-from vllm_ext_ascend.decisions.prompt import ChatPrompt, user_text
-from vllm_ext_ascend.decisions.protocol import ChoiceOption, ChoiceRequest, ChoiceResponse
+from vllm_ext_ascend.decisions.questions import Question, Refusal
+from vllm_ext_ascend.decisions.reads import Read, Reading
+from vllm_ext_ascend.decisions.scorer import Plan, Scorer, Scores
 
+# What typesafe-sdk asks for unless it is told otherwise.
+SDK_MODEL = "jev-latest"
 # Shorter text is tokenized faster than it could be handed to a thread.
 _INLINE_CHARACTERS = 4096
+_READS_IN_FLIGHT = 256
 
 
-class Chooser:
-    def __init__(self, engine: EngineClient, prompt: ChatPrompt, labels: dict[str, int]) -> None:
-        self._engine, self._prompt = engine, prompt
-        self._labels = list(labels)[:MAX_LOGPROB_TOKEN_IDS]
-        self._token_ids = list(labels.values())
+@dataclass(frozen=True)
+class Decided:
+    model: str
+    probabilities: list[list[float]]  # By question and option.
+    input_tokens: int
+    cached_tokens: int
 
-    async def choose(self, request: ChoiceRequest) -> ChoiceResponse:
-        count = len(request.options)
-        shifts = self._shifts(count, request.rotations)
-        if len(request.question) + sum(map(len, request.options)) > _INLINE_CHARACTERS:
-            prompts = await asyncio.to_thread(self._prompts, request, shifts)
+
+class Decisions(BaseServing):
+    def __init__(self, engine: EngineClient, models: Any, scorer: Scorer) -> None:
+        super().__init__(models, engine.model_config)
+        self._engine, self.scorer = engine, scorer
+
+    @staticmethod
+    def of(request: Request) -> "Decisions":
+        decisions = request.app.state.ext_ascend_decisions
+        if isinstance(decisions, str):
+            raise VLLMValidationError(decisions)
+        return decisions
+
+    async def decide(
+        self,
+        state: str,
+        questions: Sequence[Question],
+        method: str | None,
+        model: str | None,
+        salt: str | None = None,
+        priority: int = 0,
+    ) -> Decided:
+        lora = await self._adapter(model)
+        size = sum(len(state) + len(q.instructions) + sum(map(len, q.texts)) for q in questions)
+        if size > _INLINE_CHARACTERS or sum(len(q.texts) for q in questions) > 16:
+            plan = await asyncio.to_thread(self.scorer.plan, state, questions, method)
         else:
-            prompts = self._prompts(request, shifts)
-        tasks = [asyncio.ensure_future(self._score(prompt, count)) for prompt in prompts]
-        try:
-            scores = await asyncio.gather(*tasks)
-        finally:
-            for task in tasks:
-                task.cancel()
-        # A bias for a place adds to the log-probability, so it is there that a mean cancels it.
-        mean = np.mean([np.roll(s, shift) for s, shift in zip(scores, shifts, strict=True)], axis=0)
-        if not np.isfinite(mean.max()):
-            raise GenerationError("the model's logits are not finite; try a wider --dtype")
-        weights = np.exp(mean - mean.max())
-        return ChoiceResponse(
-            input_tokens=sum(map(len, prompts)),
-            selected_index=int(weights.argmax()) + 1,
-            options=[
-                ChoiceOption(
-                    index=i + 1, probability=p, label=self._labels[i], text=request.options[i]
+            plan = self.scorer.plan(state, questions, method)
+        scores = await self._score(plan, lora, salt, priority)
+        name = self.models.model_name(lora)
+        return Decided(name, scores.probabilities[0], scores.input_tokens, scores.cached_tokens)
+
+    async def warm_up(self) -> None:
+        """Have vLLM compile what it needs for logprobs now, for one request and for several."""
+        options = self.scorer.classes[:2] or ["yes", "not at all"]
+        for method in self.scorer.methods:
+            for count in (1, 2):
+                questions = [Question("?" * n, options, options, True, 1) for n in range(count)]
+                with contextlib.suppress(Refusal):  # A tiny context, or a head of one row.
+                    await self.decide("Ready", questions, method, None)
+
+    async def _adapter(self, model: str | None) -> Any:
+        if model == SDK_MODEL and model not in self.models.lora_requests:
+            return None
+        request = SimpleNamespace(model=model)
+        if refused := await self._check_model(request):
+            raise HTTPException(refused.error.code, refused.error.message)
+        return self._maybe_get_adapters(request)
+
+    async def _score(self, plan: Plan, lora: Any, salt: str | None, priority: int) -> Scores:
+        slots = asyncio.Semaphore(_READS_IN_FLIGHT)
+
+        async def run(read: Read) -> Reading:
+            async with slots:
+                prompt = tokens_input(read.token_ids, cache_salt=salt)
+                name = f"decision-{uuid.uuid4().hex}"
+                outputs = self._engine.generate(
+                    prompt, read.params(), name, lora_request=lora, priority=priority
                 )
-                for i, p in enumerate(weights / weights.sum())
-            ],
-        )
+                return read.reading([output async for output in outputs][-1])
 
-    def _shifts(self, count: int, rotations: bool | int) -> list[int]:
-        """Return evenly spaced rotations of the options, starting with none."""
-        if not 2 <= count <= len(self._labels):
-            raise VLLMValidationError(
-                f"options must hold 2 to {len(self._labels)} entries, one for each label that "
-                f"this server has, not {count}",
-                parameter="options",
-            )
-        if isinstance(rotations, bool):
-            rotations = count if rotations else 1
-        if rotations < 1:
-            raise VLLMValidationError("rotations must be at least 1", parameter="rotations")
-        rotations = min(rotations, count)
-        return [turn * count // rotations for turn in range(rotations)]
-
-    def _prompts(self, request: ChoiceRequest, shifts: Sequence[int]) -> list[list[int]]:
-        options, prompts = request.options, []
-        limit = self._engine.model_config.max_model_len - 1
-        for shift in shifts:
-            rotated = options[shift:] + options[:shift]
-            text = user_text(request.question, rotated, self._labels[: len(options)])
-            prompts.append(self._prompt.encode(text))
-            if len(prompts[-1]) > limit:
-                raise VLLMValidationError(
-                    f"the prompt has {len(prompts[-1])} tokens, but the context leaves room for "
-                    f"{limit}; shorten it or raise --max-model-len",
-                    parameter="question",
-                )
-        return prompts
-
-    async def _score(self, prompt: list[int], count: int) -> list[float]:
-        token_ids = self._token_ids[:count]
-        # At temperature 0 every --logprobs-mode gives the logits, up to a constant.
-        params = SamplingParams(
-            max_tokens=1,
-            temperature=0,
-            logprob_token_ids=token_ids,
-            detokenize=False,
-            output_kind=RequestOutputKind.FINAL_ONLY,
-        )
-        steps: Any = None
-        name = f"choice-{uuid.uuid4().hex}"
-        async for result in self._engine.generate(tokens_input(prompt), params, name):
-            steps = result.outputs[0].logprobs
-        if not steps:
-            raise GenerationError("the engine ended the request without scoring it")
-        return [steps[0][token].logprob for token in token_ids]
+        steps = self.scorer.score([plan], lora, salt)
+        readings: Any = None
+        while True:
+            try:
+                reads = steps.send(readings)
+            except StopIteration as done:
+                return done.value
+            tasks = [asyncio.ensure_future(run(read)) for read in reads]
+            try:
+                readings = await asyncio.gather(*tasks)
+            finally:
+                for task in tasks:
+                    task.cancel()

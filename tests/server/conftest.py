@@ -1,0 +1,47 @@
+import json
+
+import pytest
+import requests
+
+from tests.server.expected import save_fitted_head
+from tests.support.server import forked_server
+
+
+@pytest.fixture(scope="package")
+def folder(tiny):
+    return tiny("llama", quantized=True)
+
+
+def client(folder, scratch, *options):
+    options = ("--dtype", "float32", "--api-key", "sesame", "--served-model-name", "tiny", *options)
+    key = {"Authorization": "Bearer sesame"}
+    with forked_server(folder, scratch / "log", *options) as url:
+
+        def post(body, route="/v1/choice", headers=key):
+            return requests.post(url + route, json=body, headers=headers, timeout=120)
+
+        def send(data, route="/v1/choice", **headers):
+            headers = key | {"Content-Type": "application/json"} | headers
+            return requests.post(url + route, data=data, headers=headers, timeout=120)
+
+        post.url, post.send, post.log = url, send, scratch / "log"
+        post.first_metrics = requests.get(f"{url}/metrics", timeout=60).text
+        yield post
+        assert requests.get(f"{url}/health", timeout=60).ok
+
+
+@pytest.fixture(scope="package")
+def compact(folder, tmp_path_factory):
+    yield from client(folder, tmp_path_factory.mktemp("server"), "--choice")
+
+
+@pytest.fixture(scope="package")
+def full(folder, tmp_path_factory):
+    yield from client(folder, tmp_path_factory.mktemp("server"), "--block-size", "32")
+
+
+@pytest.fixture(scope="package")
+def fitted(folder, tmp_path_factory):
+    scratch = tmp_path_factory.mktemp("server")
+    overrides = json.dumps(save_fitted_head(scratch / "head"))
+    yield from client(folder, scratch, "--hf-overrides", overrides)

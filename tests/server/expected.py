@@ -1,0 +1,71 @@
+"""What a decision should be on the tiny tokenizer, worked out with Transformers alone."""
+
+import functools
+
+import torch
+from safetensors.torch import save_file
+
+from tests.support import models, oracle
+from tests.support.heads import DEFAULT_LABELS, ids_of
+from tests.support.tokenizer import tiny_tokenizer
+
+CLASSES = [f"class {number}" for number in range(150)]  # More than a request can name.
+model = functools.cache(oracle.transformers_model)
+
+
+def tokens(text):
+    """Spell the text a character at a time, unless it holds no `<`."""
+    pieces = list(text) if "<" in text else [text]
+    return [token for ids in tiny_tokenizer()(pieces).input_ids for token in ids]
+
+
+def turn(text, reply):
+    before, after = "<|im_start|>user\n", f"<|im_end|>\n<|im_start|>assistant\n{reply}"
+    return [*tiny_tokenizer().encode(before), *tokens(text), *tiny_tokenizer().encode(after)]
+
+
+def prompt_ids(question, options):
+    lines = "".join(f"\n({a}) {b} ({a})" for a, b in zip(DEFAULT_LABELS, options, strict=False))
+    return turn(f"{question}\n{lines}", "The correct answer is (")
+
+
+def label_logits(folder, question, *orders):
+    logits = oracle.next_logits(folder, [prompt_ids(question, order) for order in orders])
+    return logits[:, ids_of(DEFAULT_LABELS[: len(orders[0])])]
+
+
+@torch.no_grad()
+def by_text(folder, state, instructions, options):
+    def likelihood(state, ids):
+        prompt = turn(f"{state}\n\n{instructions}" if instructions else state, "Answer:")
+        steps = model(folder)(torch.tensor([prompt + ids])).logits[0, len(prompt) - 1 : -1]
+        return steps.log_softmax(1)[range(len(ids)), ids].sum()
+
+    spelled = [tokens(f" {option}") for option in options]
+    gains = [(likelihood(state, ids) - likelihood("N/A", ids)) / len(ids) ** 0.5 for ids in spelled]
+    return torch.stack(gains).softmax(0).tolist()
+
+
+def fitted_rows():
+    values = torch.randn(len(CLASSES), 129, generator=torch.Generator().manual_seed(0))
+    return values[:, 1:] / 8, values[:, 0].clone()
+
+
+def save_fitted_head(path):
+    weight, bias = fitted_rows()
+    tensors = {"weight": weight, "bias": bias, "token_ids": torch.arange(len(CLASSES))}
+    metadata = {
+        "format_version": "2",
+        "classes": str(CLASSES).replace("'", '"'),
+        "prompt": "[{text}]",
+        "vocab_size": str(models.VOCAB),
+    }
+    save_file(tensors, path, metadata)
+    return {"ext_ascend": {"head": str(path)}}
+
+
+@torch.no_grad()
+def by_fitted_head(folder, state, options):
+    weight, bias = fitted_rows()
+    hidden = model(folder).model(torch.tensor([tokens(f"[{state}]")]))[0][0, -1]
+    return (weight @ hidden + bias)[[CLASSES.index(name) for name in options]].softmax(0).tolist()

@@ -1,0 +1,64 @@
+"""A question as the scorer takes it, whichever route or caller it came from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from vllm_ext_ascend.errors import InputError
+
+MAX_QUESTIONS = 200
+MAX_OPTIONS = 255
+MAX_LEVELS = 10
+# Over all the questions about one state.
+MAX_TOTAL_OPTIONS = 4096
+MAX_TOTAL_TOKENS = 2**21
+
+MethodName = Literal["labels", "text"]
+
+
+class Refusal(InputError):
+    """A request that cannot be answered, and the field that is to blame."""
+
+    def __init__(self, message: str, parameter: str | None = None) -> None:
+        super().__init__(message)
+        self.parameter = parameter
+
+
+@dataclass(frozen=True)
+class Question:
+    instructions: str
+    names: Sequence[str]  # What a fitted head knows the options by.
+    texts: Sequence[str]  # What a language model reads.
+    # For labels: whether to list the options as given, not sorted, and in how many rotations.
+    ordered: bool = True
+    rotations: int = 4
+
+
+def choice(instructions: str, options: Sequence[tuple[str, str]], ordered: bool) -> Question:
+    """Each option is a name and a description, which may be empty."""
+    texts = [_option_text(name, description.strip()) for name, description in options]
+    if not all(texts):
+        raise Refusal("an option has no text; give it a name or a description", "questions")
+    return Question(instructions, [name for name, _ in options], texts, ordered)
+
+
+def yes_or_no(instructions: str, yes: str = "", no: str = "") -> Question:
+    lines = [yes and f"Yes means: {yes}", no and f"No means: {no}", instructions]
+    return Question("\n".join(filter(None, lines)), ["yes", "no"], ["Yes", "No"], ordered=False)
+
+
+def likeliest(names: Sequence[str], probabilities: Sequence[float]) -> int:
+    """A tie goes by name, so that it does not depend on the options' order."""
+    return min(range(len(names)), key=lambda i: (-probabilities[i], names[i]))
+
+
+def mean_level(probabilities: Sequence[float]) -> float:
+    return sum(level * probability for level, probability in enumerate(probabilities))
+
+
+def _option_text(name: str, description: str) -> str:
+    # No model would answer `card_arrival`, but many would answer "card arrival".
+    words = name.replace("_", " ").strip() or name.strip()
+    if description in ("", name, words):
+        return words
+    return f"{words}: {description}" if words else description

@@ -4,8 +4,8 @@ import torch
 from torch.nn import functional
 
 from benchmarks.timing import default_device, describe, print_table, race, verdict
+from vllm_ext_ascend.diagnostics.timing import usual_dtype
 from vllm_ext_ascend.head.rows import CompactHead
-from vllm_ext_ascend.ops.timing import usual_dtype
 
 VOCAB, WIDTH, ROWS = 248_320, 2560, 86
 TARGET = 500

@@ -7,11 +7,11 @@ from pathlib import Path
 import torch
 import transformers
 from torch.nn import functional
+from vllm_ext_ascend.ops.int8 import VARIABLE, to_int8
+from vllm_ext_ascend.ops.reference import decode_fp8, decode_int4, decode_int8
 
 from benchmarks.timing import print_table
 from vllm_ext_ascend.files.shards import Checkpoint
-from vllm_ext_ascend.ops.int8 import VARIABLE, to_int8
-from vllm_ext_ascend.ops.reference import decode_fp8, decode_int4, decode_int8
 from vllm_ext_ascend.quantizer.convert import quantize
 from vllm_ext_ascend.weights.fp8_int4 import Kind, read_layout
 

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 
 import torch
 from torch.nn import functional
-
-from benchmarks.timing import default_device, describe, print_table, race, verdict
-from vllm_ext_ascend import ops
 from vllm_ext_ascend.ops.formats import Form
 from vllm_ext_ascend.ops.reference import ReferenceBackend
 from vllm_ext_ascend.ops.timing import POOL_BYTES, Work, over, pool, random_matrix, usual_dtype
+
+from benchmarks.timing import default_device, describe, print_table, race, verdict
+from vllm_ext_ascend import ops
 
 SHAPES = {Form.INT4: (6144, 2048), Form.FP8: (2048, 6144), Form.INT8: (2048, 6144)}
 # Least speed against the faster dense product, by device, form and token count. Those for CUDA

@@ -10,13 +10,13 @@ import requests
 import torch
 import transformers
 from torch.nn import functional
+from vllm_ext_ascend.ops.reference import decode_fp8, decode_int4
 
 from benchmarks.questions import MODEL, Question, load_questions
 from benchmarks.timing import default_device, describe, print_table
 from examples.server import COMMAND, serving
 from vllm_ext_ascend.decisions.prompt import ChatPrompt, user_text
 from vllm_ext_ascend.files.shards import Checkpoint
-from vllm_ext_ascend.ops.reference import decode_fp8, decode_int4
 from vllm_ext_ascend.quantizer.convert import quantize
 from vllm_ext_ascend.weights.fp8_int4 import Kind, read_layout
 

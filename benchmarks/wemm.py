@@ -11,6 +11,7 @@ from unittest import mock
 import requests
 import torch
 import transformers
+from vllm_ext_ascend.ops.reference import ReferenceBackend
 
 from benchmarks.servers import server_options, stock_command
 from benchmarks.timing import default_device, describe, print_table, race, verdict
@@ -18,7 +19,6 @@ from examples.probe import PROBE_ENV, weight_bytes
 from examples.server import COMMAND, serving
 from tests.support import models, wemm
 from vllm_ext_ascend import WeMMEmbedding, ops
-from vllm_ext_ascend.ops.reference import ReferenceBackend
 
 TEXT = {
     "vocab_size": 248_078,

@@ -1,4 +1,6 @@
-"""Facts of the `fp8_int4` format that code without torch needs too."""
+"""Names and facts that code without torch needs too."""
 
 METHOD = "fp8_int4"
-GROUP_SIZE = 16
+GROUP_SIZE = 16  # Of `fp8_int4`.
+# The `--quantization` that serves the hub's layouts on this plugin's kernels.
+LOADER = "ext_ascend"

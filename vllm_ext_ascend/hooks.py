@@ -4,6 +4,7 @@ Each wrapper does nothing unless a setting or a checkpoint asks for it.
 """
 
 import functools
+import importlib
 from types import ModuleType
 
 from vllm_ext_ascend import compat
@@ -59,20 +60,15 @@ HOOKS = [
 
 @functools.cache
 def install() -> None:
-    _register_quantization()
+    after_import("vllm.model_executor.layers.quantization", _register_quantization)
     after_import("vllm.model_executor.models.registry", _register_models)
     after_import("vllm.model_executor.models.config", _register_config_steps)
     for hook in HOOKS:
         hook.install()
 
 
-def _register_quantization() -> None:
-    from vllm.model_executor.layers.quantization import register_quantization_config
-
-    from vllm_ext_ascend.constants import METHOD
-    from vllm_ext_ascend.layers.config import Fp8Int4Config
-
-    register_quantization_config(METHOD)(Fp8Int4Config)
+def _register_quantization(_: ModuleType) -> None:
+    importlib.import_module(f"{__package__}.layers.config")
 
 
 def _register_models(registry: ModuleType) -> None:

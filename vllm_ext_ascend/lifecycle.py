@@ -52,9 +52,8 @@ def create_model(
     from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
 
     from vllm_ext_ascend.head.install import install_compact_head
-    from vllm_ext_ascend.layers.config import Fp8Int4Config
-    from vllm_ext_ascend.layers.embedding import compress_embeddings
-    from vllm_ext_ascend.layers.loading import check_loading, check_modules
+    from vllm_ext_ascend.layers.config import ExtAscendConfig
+    from vllm_ext_ascend.layers.model import check_loading, check_modules, prepare
 
     model = original(loader, vllm_config, model_config, prefix)
     if not isinstance(model, Drafter):
@@ -64,18 +63,18 @@ def create_model(
         # Both, as netloader falls back to the default loader and must match its peers even then.
         model.share_tables_with(targets.target_of(vllm_config))
     quantization = vllm_config.quant_config
-    quantized = isinstance(quantization, Fp8Int4Config)
+    quantized = isinstance(quantization, ExtAscendConfig)
     if model_config is not vllm_config.model_config:
         # A drafter. Its modules repeat the target's names, so the checks below would misread it.
         if quantized and draft_spec.uses_mtp(vllm_config):
-            compress_embeddings(model, quantization)
+            prepare(model, quantization, model_config)
         return model
     head = head_spec.resolved(model_config)
     if not (quantized or head):
         return model
     with set_current_vllm_config(vllm_config):
         if quantized:
-            compress_embeddings(model, quantization)
+            prepare(model, quantization, model_config)
             check_modules(model, quantization)
         if head:
             install_compact_head(model, head, model_config)

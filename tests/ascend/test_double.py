@@ -2,11 +2,9 @@
 
 import pytest
 import torch
-from torch.nn import functional
 
 from tests.support import npu_double
 from tests.support.npu_double import Refused
-from vllm_ext_ascend.ops import npu
 
 BF16, FP16, FP8 = torch.bfloat16, torch.float16, torch.float8_e4m3fn
 
@@ -46,11 +44,129 @@ def test_one_change_makes_a_legal_product_illegal(chip, legal, change, rule):
         product(chip, **legal | change)
 
 
+def int4_product(words, tokens=1, group=0, chip="A2", transposed=False):
+    weight = words.T if transposed else words
+    depth, width = (
+        (8 * words.shape[1], len(words)) if transposed else (len(words), 8 * words.shape[1])
+    )
+    scale = torch.full((depth // group, width) if group else (width,), 2.0, dtype=FP16)
+    with npu_double.installed(chip) as double:
+        x = torch.eye(tokens, depth, dtype=FP16)
+        y = double.npu_weight_quant_batchmatmul(x, weight, scale, antiquant_group_size=group)
+    return y, double.templates[0][0]
+
+
 def test_packed_int4_has_its_first_element_in_the_low_bits():
-    word = torch.tensor([[0x7F84_3210]], dtype=torch.int32)
+    values, _ = int4_product(torch.tensor([[0x7F84_3210]], dtype=torch.int32))
+    assert values.tolist() == [[0, 2, 4, 6, 8, -16, -2, 14]]
+
+
+def test_packed_int4_must_start_its_storage():
+    later_rows = torch.zeros(16, 8, dtype=torch.int32)[8:]
+    int4_product(later_rows.clone(), transposed=True)
+    with pytest.raises(Refused, match="an eighth of its offset"):
+        int4_product(later_rows.contiguous(), transposed=True)
+    with pytest.raises(Refused, match="an eighth of its offset"):
+        grouped("A2", weight=torch.zeros(2, 64, 1, dtype=torch.int32)[1:])
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "template"),
+    [
+        ((256, 8), {"group": 128, "tokens": 16}, "msd_group"),
+        ((256, 8), {"group": 128, "tokens": 17}, "custom"),
+        ((256, 8), {"group": 64, "tokens": 9}, "custom"),
+        ((256, 8), {"group": 32}, "custom"),
+        ((256, 4), {"group": 128}, "custom"),
+        ((64, 32), {"group": 128, "transposed": True}, "custom"),
+        ((128, 8), {"tokens": 64, "transposed": True}, "msd"),
+        ((256, 16), {"tokens": 65, "transposed": True}, "custom"),
+        ((64, 16), {}, "custom"),
+        ((256, 8), {"group": 32, "tokens": 99, "chip": "950"}, "reg_base"),
+    ],
+    ids=str,
+)
+def test_only_some_products_get_a_fast_template(shape, options, template):
+    assert int4_product(torch.zeros(shape, dtype=torch.int32), **options)[1] == template
+
+
+def grouped(chip, dtype=FP16, weight=None, group=16, offset=True, bias=None, ends=torch.int64):
+    weight = torch.zeros(1, 64, 1, dtype=torch.int32) if weight is None else weight
+    scale = torch.ones((1, 64 // group, 8) if group else (1, 8), dtype=dtype)
+    with npu_double.installed(chip) as double:
+        return double.npu_grouped_matmul(
+            [torch.ones(1, 64, dtype=dtype)],
+            [weight],
+            bias=bias and [torch.zeros(1, 8, dtype=bias)],
+            antiquant_scale=[scale],
+            antiquant_offset=[scale] if offset else None,
+            group_list=torch.ones(1, dtype=ends),
+            split_item=2,
+            group_type=0,
+        )[0]
+
+
+@pytest.mark.parametrize(
+    ("chip", "legal", "change", "rule"),
+    [
+        ("A2", {}, {"offset": False}, "antiquant_offset is required"),
+        ("A2", {}, {"ends": torch.int32}, "an int64"),
+        ("A2", {"dtype": BF16, "bias": torch.float32}, {"bias": BF16}, "bias"),
+        ("A2", {"weight": torch.zeros(1, 64, 8).char(), "group": 0}, {"group": 32}, "one scale"),
+        ("950", {"group": 32}, {"group": 16}, "groups of 32 to 256"),
+        ("A3", {}, {"chip": "310P"}, "no grouped matmul"),
+    ],
+)
+def test_one_change_makes_a_legal_grouped_product_illegal(chip, legal, change, rule):
+    assert grouped(chip, **legal).tolist() == [[64] * 8]
+    with pytest.raises(Refused, match=rule):
+        grouped(**{"chip": chip} | legal | change)
+
+
+def quant(depth=64, scale=torch.float32, output=FP16):
     with npu_double.installed("A2") as double:
-        values = double.npu_anti_quant(word, torch.tensor([2.0]), dst_dtype=BF16)
-    assert (values.dtype, values.tolist()) == (BF16, [[0, 2, 4, 6, 8, -16, -2, 14]])
+        x, steps = double.npu_dynamic_quant(torch.full((1, depth), 0.5, dtype=FP16))
+        weight, scale = torch.ones(depth, 8).char(), torch.ones(8, dtype=scale)
+        return double.npu_quant_matmul(x, weight, scale, pertoken_scale=steps, output_dtype=output)
+
+
+@pytest.mark.parametrize(
+    ("change", "rule"),
+    [
+        ({"output": None}, "16-bit output_dtype"),
+        ({"scale": BF16}, "dtype of scale"),
+        ({"scale": FP16}, "dtype of scale"),
+        ({"depth": 65536}, "at most 65535"),
+    ],
+)
+def test_one_change_makes_a_legal_quantized_product_illegal(change, rule):
+    assert quant().tolist() == [[32] * 8]
+    with pytest.raises(Refused, match=rule):
+        quant(**change)
+
+
+@pytest.mark.parametrize(
+    ("step", "rule", "on_the_950"),
+    [
+        (lambda x: x.short() * 128, "mul of torch.int16", True),
+        (lambda x: x & 15, "of torch.int8 runs on the AI CPU", False),
+        (lambda x: x.int() >> 4, "of torch.int32 runs on the AI CPU", True),
+        (lambda x: x.int() << 4, "of torch.int32 runs on the AI CPU", False),
+        (lambda x: x.short().bfloat16(), "a cast from torch.int16", True),
+        (lambda x: x.index_copy(0, torch.arange(1), x[:1]), "index_copy of torch.int8", True),
+        (lambda x: x.half().index_copy(1, torch.arange(1), x[:, :1].half()), "transposes", True),
+    ],
+)
+def test_large_tensors_must_stay_on_the_ai_cores(step, rule, on_the_950):
+    small, large = torch.ones(4, 4).char(), torch.ones(32, 32).char()
+    for chip in ("A2", "950"):
+        with npu_double.installed(chip) as double, double.graph_rules():
+            step(small)
+            if chip == "950" and on_the_950:
+                step(large)
+            else:
+                with pytest.raises(Refused, match=rule):
+                    step(large)
 
 
 def test_calls_must_fit_the_wheels_schemas():
@@ -78,15 +194,3 @@ def test_graph_rules_judge_torchs_own_operators(chip, step, rule, inference):
         x = torch.ones(4)
         with double.graph_rules(), pytest.raises(Refused, match=rule):
             step(x)
-
-
-@pytest.mark.parametrize("chip", npu_double.SOC_VERSIONS)
-def test_norms(chip):
-    x, residual, gamma = torch.randn(3, 5, 32, generator=torch.manual_seed(0)).half()
-    with npu_double.installed(chip) as double, double.graph_rules():
-        plain = npu.rms_norm(x, gamma[0], 0.1)
-        added, total = npu.add_rms_norm(x, residual, gamma[0], 0.1)
-    assert double.calls == ["npu_rms_norm", "npu_add_rms_norm"]
-    torch.testing.assert_close(plain, functional.rms_norm(x, (32,), gamma[0], 0.1))
-    torch.testing.assert_close(added, functional.rms_norm(x + residual, (32,), gamma[0], 0.1))
-    assert torch.equal(total, x + residual)

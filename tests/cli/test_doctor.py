@@ -1,4 +1,3 @@
-import dataclasses
 import json
 import os
 import re
@@ -10,13 +9,12 @@ import pytest
 import torch
 from packaging.specifiers import SpecifierSet
 
+from tests.kernels.cases import using
 from tests.support import npu_double
-from vllm_ext_ascend import ops
 from vllm_ext_ascend.cli import _versions, main
-from vllm_ext_ascend.ops import npu, survey, timing
-from vllm_ext_ascend.ops.backends import Backend
-from vllm_ext_ascend.ops.formats import Form
-from vllm_ext_ascend.ops.routes import PORTABLE
+from vllm_ext_ascend.diagnostics import survey, timing
+from vllm_ext_ascend.kernels import ascend
+from vllm_ext_ascend.kernels.reference import Reference
 
 COMMAND = [Path(sys.executable).with_name("vllm-ext-ascend"), "doctor"]
 CPU = torch.device("cpu")
@@ -33,10 +31,13 @@ def test_a_healthy_machine():
     report = json.loads(done.stdout)
     assert (done.returncode, report["problems"]) == (0, [])
     assert torch.__version__.startswith(report["versions"]["torch"])
-    assert {found["kernel"] for found in report["kernels"]} >= {"int4", "FP8", "FP8 embedding"}
+    assert {found["kernel"] for found in report["kernels"]} == set(survey.FORMATS)
     for found in report["kernels"]:
-        assert 0 < found["error"] < 2**-6
-        assert found["speed"] > 0
+        assert 0 < found["error"] < (0.1 if found["kernel"] == "W8A8" else 2**-6)
+    for tokens, name in report["fastest"].items():
+        speeds = {f["kernel"]: f["speed"] for f in report["kernels"] if str(f["tokens"]) == tokens}
+        assert (speeds | {"dense": 1})[name] == max(1, *speeds.values())
+    assert list(report["fastest"]) == ["1", "16", "128"]
 
 
 def test_a_torch_that_does_not_import(tmp_path):
@@ -50,44 +51,54 @@ def test_a_torch_that_does_not_import(tmp_path):
 
 @pytest.fixture
 def examine(monkeypatch, capsys):
-    """Run the command on the CPU, with given routes and a small matrix."""
+    """Run the command on the CPU, with given kernels and a small matrix."""
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: None)
     monkeypatch.setattr(_versions, "installed", dict)
     monkeypatch.setattr(timing, "POOL_BYTES", 1)
-    for name, value in {"ROWS": 64, "COLUMNS": 128, "_TURN_SECONDS": 0}.items():
+    for name, value in {"ROWS": 64, "COLUMNS": 256, "_TURN_SECONDS": 0}.items():
         monkeypatch.setattr(survey, name, value)
 
-    def run(backend, *options):
-        monkeypatch.setattr(ops, "backend_for", lambda _: backend)
-        status = main(["doctor", *options])
+    def run(kinds, *options, problem=None):
+        with using(kinds, problem):
+            status = main(["doctor", *options])
         return status, [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
 
     return run
 
 
 def test_a_wrong_kernel_fails(examine):
-    sound = PORTABLE[Form.INT4]
-    wrong = dataclasses.replace(sound, name="fused", run=lambda *given: -sound.run(*given))
-    status, lines = examine(Backend(CPU, [wrong]))
+    class Wrong(Reference):
+        name = "wrong"
+
+        def apply(self, *operands):
+            return -super().apply(*operands)
+
+    status, lines = examine([Wrong])
     assert status == 1
-    assert lines[-1].startswith("FAILED: the int4 fused route failed its check: its error is")
+    assert lines[-1].startswith("FAILED: the wrong kernel failed its check for ")
     assert any(line.startswith("int4 1 portable") for line in lines)
 
 
 def test_missing_kernels_fail(examine):
-    status, lines = examine(Backend(CPU, problem="cannot run c++"))
+    status, lines = examine([], problem="cannot run c++")
     assert (status, lines[-1]) == (1, "FAILED: no tuned kernels: cannot run c++")
 
 
-@pytest.mark.parametrize("chip", npu_double.SOC_VERSIONS)
-def test_every_ascend_route_is_listed(examine, monkeypatch, chip):
-    monkeypatch.setattr(survey, "_CPU_TOKENS", survey._DEVICE_TOKENS)
+@pytest.mark.parametrize(
+    ("chip", "names"),
+    [
+        ("A2", ["weight-quant", "grouped", "quant", "expanded"]),
+        ("950", ["weight-quant", "paired", "quant", "weight-quant"]),
+        ("310P", ["expanded", "expanded", "weight-quant", "expanded"]),
+    ],
+)
+def test_each_format_is_listed_with_its_ascend_kernel(examine, chip, names):
     with npu_double.installed(chip):
-        routes = npu.routes(CPU)
-        status, lines = examine(Backend(CPU, routes), "--dtype", "float16")
+        status, lines = examine(ascend.kernels(CPU), "--dtype", "float16")
     assert status == 0
-    for route in routes:
-        assert any(line.startswith(route.form.value) and route.name in line for line in lines)
+    for form, name in zip(("int4 g128", "int4", "W8A8", "FP8"), names, strict=True):
+        assert any(line.startswith(f"{form} 1 {name} ") for line in lines)
+    assert sum(line.startswith("Fastest at") for line in lines) == 3
 
 
 @pytest.mark.parametrize(

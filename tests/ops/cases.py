@@ -22,10 +22,12 @@ def dense(weight, scale, int4):
     return decode(weight if int4 else weight.view(torch.float8_e4m3fn), scale)
 
 
-def assert_product(result, x, matrix, bias):
+def assert_product(result, x, matrix, bias, slack=0):
     offset = torch.zeros(()) if bias is None else bias.double()
     expected = x.double() @ matrix.T + offset
     assert (result.dtype, result.shape) == (x.dtype, expected.shape)
     # Rounding the weights and the result to the dtype, and summing in float32.
     spread = (x.double().square() @ matrix.square().T).sqrt() + expected.abs()
-    assert ((result - expected).abs() <= (2 * torch.finfo(x.dtype).eps + 1e-5) * spread).all()
+    assert (
+        (result - expected).abs() <= (2 * torch.finfo(x.dtype).eps + 1e-5 + slack) * spread
+    ).all()

@@ -1,4 +1,4 @@
-"""Check this machine's versions and kernels."""
+"""Check this machine's versions and kernels, and time each format against dense weights."""
 
 import argparse
 import dataclasses
@@ -40,8 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _examine(report: dict[str, Any], dtype_name: str | None) -> None:
     import torch
 
-    from vllm_ext_ascend import ops
-    from vllm_ext_ascend.ops import survey, timing
+    from vllm_ext_ascend.diagnostics import survey, timing
 
     found = torch.accelerator.current_accelerator(check_available=True)
     device = torch.device(found.type, 0) if found else torch.device("cpu")
@@ -51,30 +50,23 @@ def _examine(report: dict[str, Any], dtype_name: str | None) -> None:
     dtype = getattr(torch, dtype_name) if dtype_name else timing.usual_dtype(device)
     report["device"]["dtype"] = str(dtype).removeprefix("torch.")
     report["matrix"] = [survey.ROWS, survey.COLUMNS]
-    backend, problems = ops.backend_for(device), report["problems"]
-    if backend.problem:
-        problems.append(f"no tuned kernels: {backend.problem}")
-    for route, outcome in backend.check(dtype).items():
-        if outcome.problem:
-            problems.append(f"the {route} route failed its check: {outcome.problem}")
     with torch.inference_mode():
-        for finding in survey.survey(device, dtype):
+        for finding in survey.survey(device, dtype, report["problems"]):
             report["kernels"].append(dataclasses.asdict(finding))
-            if finding.problem:
-                problems.append(f"{finding.kernel} on {finding.tokens} tokens: {finding.problem}")
+    report["fastest"] = survey.fastest([survey.Finding(**found) for found in report["kernels"]])
 
 
 def _chip(device: "torch.device") -> str:
     import torch
 
-    from vllm_ext_ascend.ops import npu
+    from vllm_ext_ascend.kernels.ascend.chips import chip
 
     if device.type == "cpu":
         return f"{platform.machine()} ({torch.backends.cpu.get_cpu_capability()})"
     name = torch.get_device_module(device).get_device_name(device)
     if device.type == "cuda":
         return "{} (sm_{}{})".format(name, *torch.cuda.get_device_capability(device))
-    return f"{name} ({npu.chip()})" if device.type == "npu" else name
+    return f"{name} ({chip()})" if device.type == "npu" else name
 
 
 def _as_text(report: dict[str, Any]) -> str:
@@ -83,12 +75,15 @@ def _as_text(report: dict[str, Any]) -> str:
     if "vllm" not in report["versions"]:
         lines.append("vLLM is not installed, so this machine cannot serve.")
     if report["kernels"]:
-        row = "{:<15}{:>6}  {:<12}{:>8}{:>8}".format
+        row = "{:<12}{:>6}  {:<22}{:>8}{:>8}".format
         lines += ["", "Speed is against a dense {} × {} matrix.".format(*report["matrix"])]
-        lines.append(row("Kernel", "Tokens", "Route", "Error", "Speed"))
+        lines.append(row("Format", "Tokens", "Kernel", "Error", "Speed"))
         for found in report["kernels"]:
             error = "failed" if found["error"] is None else f"{found['error']:.1e}"
             speed = "failed" if found["speed"] is None else f"{found['speed']:.2f}×"
             lines.append(row(found["kernel"], found["tokens"], found["route"], error, speed))
+        lines.append("")
+        for tokens, name in report.get("fastest", {}).items():
+            lines.append(f"Fastest at {tokens} token{'s' * (tokens > 1)}: {name}")
     verdict = [f"FAILED: {problem}" for problem in report["problems"]]
     return "\n".join([*lines, "", *(verdict or ["The versions fit, and every kernel passed."])])

@@ -35,6 +35,11 @@ class Matmul:
     scale_dtype: torch.dtype
     activations: Activations = Activations.FLOAT
 
+    def __str__(self) -> str:
+        dtypes = f"{self.dtype} with {self.scale_dtype} scales".replace("torch.", "")
+        inputs = f"{self.activations.value} inputs"
+        return f"{self.scheme}, {self.rows} × {self.columns}, {dtypes}, {inputs}"
+
     @classmethod
     def of(
         cls,
@@ -56,18 +61,30 @@ class Kernel(ABC):
     name: ClassVar[str]
     # Whether `prepare` does work the size of the weight, which rules out doing it for each call.
     repacks: ClassVar[bool] = False
+    # Relative error that its method adds to that of rounding to the dtype.
+    slack: ClassVar[float] = 0.0
 
     def __init__(self, matmul: Matmul, device: torch.device) -> None:
         self.matmul, self.device = matmul, device
+        self.key = f"{self.name}: {matmul}, on {device}"
 
     @classmethod
     @abstractmethod
     def takes(cls, matmul: Matmul, device: torch.device) -> bool: ...
 
+    @classmethod
+    def takes_experts(cls, matmul: Matmul, device: torch.device) -> bool:
+        return cls.takes(matmul, device)
+
     def prepare(self, weight: QuantizedWeight) -> Operands:
         """Return the tensors that `apply` reads. A layer keeps these, and drops the weight."""
         stored = (weight.codes, weight.scales, weight.zeros)
         return [tensor for tensor in stored if tensor is not None]
+
+    def prepare_experts(self, stacked: QuantizedWeight) -> Operands:
+        """Like `prepare`, for experts' weights along a first dimension."""
+        each = [self.prepare(stacked[expert]) for expert in range(len(stacked.codes))]
+        return [torch.stack(tensors) for tensors in zip(*each, strict=True)]
 
     @abstractmethod
     def apply(self, x: torch.Tensor, operands: Operands, bias: torch.Tensor | None) -> torch.Tensor:

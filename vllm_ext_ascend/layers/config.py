@@ -1,48 +1,50 @@
-"""Give each vLLM layer the method that the checkpoint's tensor headers call for."""
+"""Give each vLLM layer the method that the checkpoint's tensor headers call for.
+
+vLLM imports this in the middle of its own layers, so those are imported only when needed.
+"""
 
 import hashlib
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.base_config import (
     QuantizationConfig,
     QuantizeMethodBase,
 )
-from vllm.transformers_utils.config import get_safetensors_params_metadata
+from vllm.platforms import current_platform
 
-from vllm_ext_ascend import __version__
-from vllm_ext_ascend.constants import METHOD
+from vllm_ext_ascend import __version__, settings
+from vllm_ext_ascend.constants import LOADER, METHOD
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.files.shards import Checkpoint, Header
-from vllm_ext_ascend.layers.ascend import dense_method, on_ascend
-from vllm_ext_ascend.layers.linear import Fp8Int4LinearMethod
-from vllm_ext_ascend.ops import int8
-from vllm_ext_ascend.weights.fp8_int4 import Module, check_quantization_config, read_layout
-
-# For model classes that fuse these without declaring it.
-_USUAL_FUSIONS = {
-    "qkv_proj": ["q_proj", "k_proj", "v_proj"],
-    "gate_up_proj": ["gate_proj", "up_proj"],
-}
+from vllm_ext_ascend.layers.inventory import Inventory
+from vllm_ext_ascend.layers.options import Options, requested_int8
+from vllm_ext_ascend.weights.layout import Layout, StoredModule
+from vllm_ext_ascend.weights.layouts import layout_of, method_of
 
 
-class Fp8Int4Config(QuantizationConfig):
+@register_quantization_config(LOADER)
+class ExtAscendConfig(QuantizationConfig):
     # vllm-ascend's Mooncake connector reads these from any quantization config.
     enable_fa_quant = False
     enable_c8_quant = False
+    inventory: Inventory
 
-    def __init__(self) -> None:
+    def __init__(self, layout: Layout | None = None) -> None:
         super().__init__()
-        self._by_weight_name: dict[str, Module] = {}
-        # Read once in the front end, so that all workers agree.
-        self._as_int8 = int8.requested()
-        if self._as_int8 and not on_ascend():
-            raise InputError(f"{int8.VARIABLE} is for Ascend NPUs only; unset it")
+        if layout is None:
+            raise InputError(
+                f"--quantization {LOADER} needs an AWQ, GPTQ or compressed-tensors checkpoint, but "
+                "config.json has no quantization_config; drop it"
+            )
+        self.layout = layout
+        self.options = Options(on_ascend())
 
     def get_name(self) -> str:
-        return METHOD
+        return LOADER
 
     def get_supported_act_dtypes(self) -> list[torch.dtype]:
         return [torch.bfloat16, torch.float16, torch.float32]
@@ -55,64 +57,73 @@ class Fp8Int4Config(QuantizationConfig):
     def get_config_filenames() -> list[str]:
         return []
 
+    @staticmethod
+    def get_checkpoint_weight_mapper() -> Any:
+        """Unlike vLLM's, it keeps `g_idx`."""
+        from vllm.model_executor.models.utils import WeightsMapper
+
+        return WeightsMapper()
+
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "Fp8Int4Config":
-        check_quantization_config(config)
-        return cls()
+    def override_quantization_method(
+        cls, hf_quant_cfg: dict[str, Any], user_quant: str | None, hf_config: Any = None
+    ) -> str | None:
+        if user_quant != LOADER:
+            return None
+        return METHOD if method_of(hf_quant_cfg) == METHOD else LOADER
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "ExtAscendConfig":
+        return cls(layout_of(config))
 
     def maybe_update_config(
         self, model_name: str, hf_config: Any = None, revision: str | None = None
     ) -> None:
-        modules = read_layout(_read_headers(model_name, revision))
-        self._by_weight_name = {f"{name}.weight": module for name, module in modules.items()}
+        self.inventory = Inventory(self.layout, read_headers(model_name, revision))
+        if settings.parse(getattr(hf_config, settings.KEY, None), model_name).activations:
+            self.options = replace(self.options, int8_activations=True)
         if hf_config is not None:
             # vLLM's compile cache hashes hf_config, but neither the layout nor this plugin.
-            layout = repr((__version__, self._as_int8, sorted(modules.items())))
+            layout = repr((__version__, self.options, sorted(self.inventory.modules.items())))
             hf_config.ext_ascend_layout = hashlib.sha256(layout.encode()).hexdigest()
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
-        # Earlier names stay valid, since nested models and drafters each bring a mapper.
-        self._by_weight_name |= hf_to_vllm_mapper.apply_dict(self._by_weight_name)
+        self.inventory.rename(hf_to_vllm_mapper)
 
-    def find(self, name: str) -> Module | None:
-        """Return the compressed module that vLLM calls `name`."""
-        # A checkpoint of the bare backbone lacks the first part of the name.
-        names = (name, name.removeprefix("model."), name.removeprefix("transformer."))
-        return next(filter(None, (self._by_weight_name.get(f"{n}.weight") for n in names)), None)
-
-    def find_parts(self, name: str) -> list[Module]:
-        """Return the compressed modules that fill a layer, which may fuse several."""
-        if whole := self.find(name):
-            return [whole]
-        parent, dot, leaf = name.rpartition(".")
-        leaves = (_USUAL_FUSIONS | self.packed_modules_mapping).get(leaf, [])
-        found = {parent + dot + part: self.find(parent + dot + part) for part in leaves}
-        parts = [part for part in found.values() if part]
-        for part_name, part in found.items():
-            if parts and (part is None or part.kind is not parts[0].kind):
-                raise InputError(
-                    f"{part_name}.weight is missing or is not an {parts[0].kind.value} like "
-                    f"{parts[0].name}.weight, with which vLLM fuses it; quantize or keep both"
-                )
-        return parts
+    def find_parts(self, name: str) -> list[StoredModule]:
+        return self.inventory.find_parts(name, self.packed_modules_mapping)
 
     def get_quant_method(
         self, layer: torch.nn.Module, prefix: str, **ascend_options: Any
     ) -> QuantizeMethodBase | None:
-        linear = isinstance(layer, LinearBase)
-        if linear and (parts := self.find_parts(prefix)):
-            if on_ascend() and prefix.endswith(".kv_b_proj"):
-                raise InputError(
-                    f"{parts[0].name}.weight is quantized, but Ascend's MLA attention needs it "
-                    "dense; quantize the model again, which keeps it"
-                )
-            return Fp8Int4LinearMethod(parts, self._as_int8)
-        if on_ascend():
-            return dense_method(layer, **ascend_options)
-        return UnquantizedLinearMethod() if linear else None
+        from vllm_ext_ascend.layers.methods import method_for
+
+        return method_for(self, layer, prefix, ascend_options)
 
 
-def _read_headers(model: str, revision: str | None) -> dict[str, Header]:
+@register_quantization_config(METHOD)
+class Fp8Int4Config(ExtAscendConfig):
+    """The published upload has no `quantization_config`."""
+
+    def __init__(self, layout: Layout | None = None) -> None:
+        super().__init__(layout or layout_of({"quant_method": METHOD}))
+        self.options = replace(self.options, int8_weights=requested_int8(on_ascend()))
+
+    def get_name(self) -> str:
+        return METHOD
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> ExtAscendConfig:
+        return cls(layout_of({**config, "quant_method": METHOD}))
+
+
+def on_ascend() -> bool:
+    return current_platform.device_name == "npu"
+
+
+def read_headers(model: str, revision: str | None) -> dict[str, Header]:
+    from vllm.transformers_utils.config import get_safetensors_params_metadata
+
     if Path(model).is_dir():
         return Checkpoint(model).headers()
     # Headers alone: where the weights are downloaded to is vLLM's business.

@@ -1,4 +1,4 @@
-"""The FP8 embedding table, and output layers that are tied to it."""
+"""The FP8 embedding table, and output layers that are tied to it or stored as linears."""
 
 from typing import Any
 
@@ -10,34 +10,68 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     VocabParallelEmbedding,
 )
 
-from vllm_ext_ascend import ops
+from vllm_ext_ascend import kernels
 from vllm_ext_ascend.errors import InputError
-from vllm_ext_ascend.layers.config import Fp8Int4Config
-from vllm_ext_ascend.layers.linear import Fp8Int4LinearMethod
-from vllm_ext_ascend.layers.parameters import add_parameter
-from vllm_ext_ascend.weights.fp8_int4 import Kind
+from vllm_ext_ascend.files.loading import RESTORE
+from vllm_ext_ascend.layers import parameters
+from vllm_ext_ascend.layers.config import ExtAscendConfig
+from vllm_ext_ascend.layers.int8 import maybe_int8
+from vllm_ext_ascend.layers.linear import QuantizedLinearMethod
+from vllm_ext_ascend.layers.report import report
+from vllm_ext_ascend.weights.layout import StoredModule
+from vllm_ext_ascend.weights.scheme import FP8, INT8
+from vllm_ext_ascend.weights.weight import QuantizedWeight
 
 
 class Fp8EmbeddingMethod(QuantizeMethodBase):
-    def __init__(self, dtype: torch.dtype) -> None:
-        self.dtype = dtype
+    """Lookups read the stored layout, so a head that `scores` with it takes a kernel that does.
+
+    Such a table is a linear layer too, and becomes int8 wherever the others do.
+    """
+
+    def __init__(
+        self, config: ExtAscendConfig, module: StoredModule, dtype: torch.dtype, scores: bool
+    ) -> None:
+        self.layout, self.options = config.layout, config.options
+        self.module, self.dtype, self.scores = module, dtype, scores
 
     def create_weights(self, layer: Any, *_: Any, **__: Any) -> None:
-        rows, columns = layer.weight.shape
-        add_parameter(layer, "weight", (rows, columns), torch.uint8, split_columns=False)
-        add_parameter(layer, "weight_scale", (rows, 1), torch.bfloat16, split_columns=False)
+        parameters.add_parameters(layer, self.module, layer.weight.shape, _load)
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        ops.backend_for(layer.weight.device).check(self.dtype)
+        if self.scores:
+            table = maybe_int8(_table(layer), self.dtype, self.options)
+            # In place, since tied layers share the parameters.
+            layer.weight.data, layer.weight_scale.data = table.codes, table.scales
+            held = table.codes, table.scales
+            report("lm_head", FP8, self._kernel(table), held, table.codes.numel())
 
     def embedding(self, layer: Any, ids: torch.Tensor) -> torch.Tensor:
-        return ops.embedding(ids, layer.weight, layer.weight_scale, self.dtype)
+        return _table(layer).lookup(ids, self.dtype)
 
     def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-        return ops.linear(x, layer.weight, layer.weight_scale, bias, int4=False)
+        table = _table(layer)
+        kernel = self._kernel(table, x.dtype)
+        return kernels.matmul(kernel, x, kernel.prepare(table), bias)
+
+    def _kernel(self, table: QuantizedWeight, dtype: torch.dtype | None = None) -> kernels.Kernel:
+        activations = self.options.activations(self.module)
+        matmul = kernels.Matmul.of(table, dtype or self.dtype, activations)
+        return kernels.select(matmul, table.codes.device, repack=False)
 
 
-def compress_embeddings(model: nn.Module, config: Fp8Int4Config) -> None:
+def _table(layer: Any) -> QuantizedWeight:
+    scheme = INT8 if layer.weight.dtype == torch.int8 else FP8
+    return QuantizedWeight(scheme, layer.weight, layer.weight_scale)
+
+
+def _load(layer: Any, param: Any, loaded_weight: torch.Tensor) -> None:
+    method = layer.quant_method
+    tensor = method.layout.convert(method.module, param.leaf, loaded_weight)
+    layer.weight_loader(*parameters.destination(param, tensor, output_dim=0))
+
+
+def compress_embeddings(model: nn.Module, config: ExtAscendConfig, tied_head: bool) -> None:
     """Convert a new model's tables in place, before they load.
 
     Models often build a table with no quantization config or no name, so `get_quant_method`
@@ -49,24 +83,29 @@ def compress_embeddings(model: nn.Module, config: Fp8Int4Config) -> None:
         if isinstance(module, VocabParallelEmbedding)
     }
     for name, table in tables.items():
-        stored = config.find(name)
+        stored = config.inventory.find(name)
         if stored is None or isinstance(table.quant_method, Fp8EmbeddingMethod):
             continue
         rows, columns = table.org_vocab_size, table.embedding_dim
-        if isinstance(table, ParallelLMHead) and stored.kind is not Kind.FP8_EMBEDDING:
-            # `quantize` leaves a head dense, but other tools may store it as a linear.
-            table.output_size, table.quant_method = rows, Fp8Int4LinearMethod([stored])
-            held, dtype = len(table.weight), table.weight.dtype
+        held, dtype = len(table.weight), table.weight.dtype
+        tied = [other for other in tables.values() if getattr(other, "weight", 0) is table.weight]
+        if isinstance(table, ParallelLMHead) and len(tied) == 1:
+            del table.weight
+            table.output_size, table.prefix = rows, name
+            table.quant_method = QuantizedLinearMethod(config.layout, [stored], config.options)
             table.quant_method.create_weights(table, columns, [held], columns, rows, dtype)
             continue
-        if (stored.kind, stored.rows, stored.columns) != (Kind.FP8_EMBEDDING, rows, columns):
+        if stored.scheme != FP8:
             raise InputError(
-                f"{stored.name}.weight is an {stored.kind.value} of {stored.rows} × "
-                f"{stored.columns}, but the model needs an FP8 embedding of {rows} × {columns}; "
-                "use the config.json that belongs to these weights"
+                f"{stored} is an embedding in {stored.scheme}, which no kernel takes; quantize the "
+                "model again with its embedding left dense"
             )
-        tied = [other for other in tables.values() if other.weight is table.weight]
-        method = Fp8EmbeddingMethod(table.weight.dtype)
+        if (stored.rows, stored.columns) != (rows, columns):
+            raise InputError(
+                f"{stored} holds {stored.rows} × {stored.columns} weights, but the model needs an "
+                f"FP8 embedding of {rows} × {columns}; {RESTORE}"
+            )
+        method = Fp8EmbeddingMethod(config, stored, dtype, scores=tied_head)
         method.create_weights(table)
         for layer in tied:
             layer.weight, layer.weight_scale = table.weight, table.weight_scale

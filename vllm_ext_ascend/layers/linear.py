@@ -1,30 +1,40 @@
-"""FP8 and int4 linear layers."""
+"""Quantized linear layers, of any layout and on any kernel."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from vllm.model_executor.layers.linear import LinearMethodBase
-from vllm.model_executor.utils import replace_parameter
+from torch.nn import functional
+from vllm.distributed import get_tp_group
+from vllm.model_executor.layers.linear import LinearMethodBase, UnquantizedLinearMethod
 
-from vllm_ext_ascend import ops
-from vllm_ext_ascend.constants import GROUP_SIZE
+from vllm_ext_ascend import kernels
 from vllm_ext_ascend.errors import InputError
-from vllm_ext_ascend.layers.parameters import add_parameter
-from vllm_ext_ascend.logs import logger
-from vllm_ext_ascend.ops import int8
-from vllm_ext_ascend.ops.formats import Form
-from vllm_ext_ascend.ops.routes import PORTABLE
-from vllm_ext_ascend.weights.fp8_int4 import Kind, Module
+from vllm_ext_ascend.files.loading import RESTORE
+from vllm_ext_ascend.layers import parameters
+from vllm_ext_ascend.layers.int8 import maybe_int8
+from vllm_ext_ascend.layers.options import Options
+from vllm_ext_ascend.layers.report import report
+from vllm_ext_ascend.weights.layout import Layout, Role, StoredModule
+from vllm_ext_ascend.weights.weight import QuantizedWeight
+
+_QKV = {"q": 0, "k": 1, "v": 2}
 
 
-class Fp8Int4LinearMethod(LinearMethodBase):
-    """A layer filled by `parts`: one module of the checkpoint, or several that vLLM fuses."""
+class QuantizedLinearMethod(LinearMethodBase):
+    """A layer filled by `parts`: one module of the checkpoint, or several that vLLM fuses.
 
-    def __init__(self, parts: Sequence[Module], as_int8: Sequence[Form] = ()) -> None:
-        self.parts = parts
-        self.int4 = parts[0].kind is Kind.INT4
-        self._as_int8 = (Form.INT4 if self.int4 else Form.FP8) in as_int8
+    With `desc_act`, a group's columns lie anywhere. They are sorted into their groups after the
+    load, and inputs are gathered in the same order: from all ranks, if columns are split.
+    """
+
+    # vllm-ascend looks here for a scheme of its own, and takes None to mean dense weights.
+    quant_method = "none of vllm-ascend's"
+
+    def __init__(self, layout: Layout, parts: Sequence[StoredModule], options: Options) -> None:
+        self.layout, self.parts, self.options = layout, parts, options
+        self.module = parts[0]
 
     def create_weights(
         self,
@@ -36,26 +46,30 @@ class Fp8Int4LinearMethod(LinearMethodBase):
         params_dtype: torch.dtype,
         **extra_weight_attrs: Any,
     ) -> None:
-        rows, columns = sum(output_partition_sizes), input_size_per_partition
-        self._check_shapes(_stored_rows(layer), input_size)
-        if self.int4 and columns % GROUP_SIZE:
-            name = self.parts[0].name
-            vision = "visual" in name or "vision" in name
-            fix = "--mm-encoder-tp-mode data" if vision else "a smaller --tensor-parallel-size"
-            raise InputError(
-                f"{name}.weight would have {columns} columns on each rank, which splits an int4 "
-                f"group of {GROUP_SIZE}; pass {fix}"
-            )
-        width, scales = (columns // 2, columns // GROUP_SIZE) if self.int4 else (columns, 1)
-        add_parameter(layer, "weight", (rows, width), torch.uint8, split_columns=True)
-        add_parameter(layer, "weight_scale", (rows, scales), torch.bfloat16, self.int4)
-        self._sizes, self._dtype = (rows, columns), params_dtype
-        if self._as_int8:
-            routes = ops.backend_for(layer.weight.device).routes
-            if not any(r.form is Form.INT8 and params_dtype in r.dtypes for r in routes):
-                raise InputError(
-                    f"{int8.VARIABLE} needs an Ascend A2, A3 or 950 and a 16-bit --dtype; unset it"
-                )
+        module, stored_rows = self.module, _stored_rows(layer)
+        self._check_shapes(stored_rows, input_size)
+        vision = "visual" in module.name or "vision" in module.name
+        fix = "--mm-encoder-tp-mode data" if vision else "a smaller --tensor-parallel-size"
+        parameters.check_groups_are_whole(module, input_size_per_partition, fix)
+        self._dtype, self._sizes = params_dtype, output_partition_sizes
+        self._columns, self._ranks = (
+            input_size_per_partition,
+            input_size // input_size_per_partition,
+        )
+        if module.reordered and self._ranks not in (1, get_tp_group().world_size):
+            raise InputError(f"{module} has desc_act, so it needs plain tensor parallelism")
+        starts = list(itertools.accumulate((part.rows for part in self.parts), initial=0))
+        self._part_of_shard = [
+            self.parts[sum(first >= start for start in starts[1:])]
+            for first in itertools.accumulate(stored_rows[:-1], initial=0)
+        ]
+        shape = sum(self._sizes), input_size if module.reordered else self._columns
+        for leaf, parameter in parameters.add_parameters(layer, module, shape, _load).items():
+            if module.leaves[leaf] is Role.ORDER:
+                parameter.data = torch.arange(input_size).int().repeat(len(self._sizes), 1)
+            elif not leaf.endswith(("g_idx", "shape")):
+                # Some models' loaders rearrange the rows of a tensor as it is stored.
+                parameter.output_dim = self.layout.output_dim
 
     def _check_shapes(self, sizes: list[int], columns: int) -> None:
         """vLLM's loaders cut their share out of a tensor, and would not notice a larger one."""
@@ -64,26 +78,94 @@ class Fp8Int4LinearMethod(LinearMethodBase):
             groups, sizes = [list(self.parts)], [sum(sizes)]
         for group, rows in zip(groups, sizes, strict=True):
             if sum(p.rows for p in group) != rows or any(p.columns != columns for p in group):
-                found = " and ".join(f"{p.name}.weight holds {p.rows} × {p.columns}" for p in group)
+                found = " and ".join(f"{p} holds {p.rows} × {p.columns}" for p in group)
                 raise InputError(
-                    f"{found} weights, but the model needs {rows} × {columns}; "
-                    "use the config.json that belongs to these weights"
+                    f"{found} weights, but the model needs {rows} × {columns}; {RESTORE}"
                 )
 
+    def load(self, layer: Any, param: Any, tensor: torch.Tensor, shard: Any) -> None:
+        named = shard if isinstance(shard, tuple) else (shard,)
+        shards = range(len(self._sizes)) if shard is None else [_QKV.get(s, s) for s in named]
+        module = self._part_of_shard[shards[0]]
+        role, tensor = module.leaves[param.leaf], self.layout.convert(module, param.leaf, tensor)
+        if role is Role.ORDER:
+            for index in shards:
+                param.data[index].copy_(tensor)
+        elif role is not Role.NONE:
+            split = parameters.is_split_by_columns(module, param.leaf) and not module.reordered
+            view = parameters.destination(
+                param, tensor, output_dim=0, input_dim=1 if split else None
+            )
+            layer.weight_loader(*view, *(() if shard is None else (shard,)))
+
     def process_weights_after_loading(self, layer: Any) -> None:
-        backend = ops.backend_for(layer.weight.device)
-        backend.check(self._dtype)
-        if not self._as_int8 or layer.weight.dtype == torch.int8:
-            return
-        if backend.route(Form.INT8, 1, *self._sizes, self._dtype) is PORTABLE[Form.INT8]:
-            logger.warning("%s stays exact: no int8 route takes it", self.parts[0].name)
-            return
-        weight, scale = int8.to_int8(layer.weight, layer.weight_scale, self.int4, self._dtype)
-        replace_parameter(layer, "weight", weight)
-        replace_parameter(layer, "weight_scale", scale)
+        module, activations = self.module, self.options.activations(self.module)
+        self._steps: list[tuple[kernels.Kernel, slice]] = []
+        operands: list[torch.Tensor] = []
+        for weight in self._loaded_weights(layer):
+            weight = maybe_int8(weight, self._dtype, self.options)
+            matmul = kernels.Matmul.of(weight, self._dtype, activations)
+            kernel, first = kernels.select(matmul, weight.codes.device), len(operands)
+            operands += kernel.prepare(weight)
+            self._steps.append((kernel, slice(first, len(operands))))
+        self._names = parameters.keep_operands(layer, module, operands)
+        name = getattr(layer, "prefix", module.name)
+        report(name, module.scheme, kernel, operands, sum(self._sizes) * self._columns)
+
+    def _loaded_weights(self, layer: Any) -> list[QuantizedWeight]:
+        """Return the whole weight, or its projections if they order their columns differently."""
+        weight, module = parameters.loaded_weight(layer, self.module), self.module
+        self._order = None
+        if not module.reordered:
+            return [weight]
+        order = getattr(layer, module.leaf(Role.ORDER))
+        start = get_tp_group().rank_in_group * self._columns if self._ranks > 1 else 0
+        mine = order.data[:, start : start + self._columns]
+        groups = slice(*map(module.scheme.groups, (start, start + self._columns)))
+        sizes = [sum(self._sizes)] if torch.equal(mine, mine[:1].expand_as(mine)) else self._sizes
+        order.data = mine[: len(sizes)].clone()
+        in_place = torch.arange(weight.columns, dtype=mine.dtype, device=mine.device)[None]
+        if not torch.equal(order.data, in_place) or self._ranks > 1:
+            self._order = module.leaf(Role.ORDER)
+        rows = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+        return [
+            weight[first:end].with_columns(columns, groups)
+            for (first, end), columns in zip(rows, order.data, strict=True)
+        ]
 
     def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-        return ops.linear(x, layer.weight, layer.weight_scale, bias, int4=self.int4)
+        operands = [getattr(layer, name) for name in self._names]
+        if self._order is None:
+            return kernels.matmul(self._steps[0][0], x, operands, bias)
+        x, orders = (
+            get_tp_group().all_gather(x) if self._ranks > 1 else x,
+            getattr(layer, self._order),
+        )
+        outs = [
+            kernels.matmul(kernel, x.index_select(-1, orders[index]), operands[own])
+            for index, (kernel, own) in enumerate(self._steps)
+        ]
+        out = outs[0] if len(outs) == 1 else torch.cat(outs, dim=-1)
+        return out if bias is None else out + bias
+
+
+class ExpandedLinearMethod(QuantizedLinearMethod, UnquantizedLinearMethod):
+    """For `kv_b_proj`: latent attention folds it into its own dense matrices on every device."""
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        (weight,) = self._loaded_weights(layer)
+        dense = weight.dequantize().to(self._dtype)
+        if self._order:
+            dense = dense.index_select(1, getattr(layer, self._order)[0].float().argsort())
+        parameters.keep_operands(layer, self.module, [])
+        layer.weight = torch.nn.Parameter(dense, requires_grad=False)
+
+    def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        return functional.linear(x, layer.weight, bias)
+
+
+def _load(layer: Any, param: Any, loaded_weight: torch.Tensor, loaded_shard_id: Any = None) -> None:
+    layer.quant_method.load(layer, param, loaded_weight, loaded_shard_id)
 
 
 def _stored_rows(layer: Any) -> list[int]:

@@ -1,36 +1,109 @@
-"""Parameters for compressed tensors, sharded by their layer's own loader."""
+"""A layer's parameters, before and after its kernel has prepared them.
 
+While it loads, they have the checkpoint's names, so that any model's loader finds them, and the
+form of a `QuantizedWeight`, so that any layer can shard them.
+"""
+
+from collections.abc import Callable, Sequence
 from types import MethodType
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
-from vllm.model_executor.utils import set_weight_attrs
+
+from vllm_ext_ascend.errors import InputError
+from vllm_ext_ascend.weights.layout import Role, StoredModule
+from vllm_ext_ascend.weights.weight import QuantizedWeight
+
+_SCALE_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+FIELDS = (Role.CODES, Role.SCALES, Role.ZEROS)
 
 
-def add_parameter(
-    layer: nn.Module, name: str, shape: tuple[int, int], dtype: torch.dtype, split_columns: bool
-) -> None:
-    parameter = nn.Parameter(torch.empty(shape, dtype=dtype), requires_grad=False)
-    # A bound method, because vLLM's reload records cut only that kind of reference to a layer.
-    attributes = {"output_dim": 0, "weight_loader": MethodType(_load, layer)}
-    set_weight_attrs(parameter, attributes | ({"input_dim": 1} if split_columns else {}))
-    layer.register_parameter(name, parameter)
+def add_parameters(
+    layer: nn.Module,
+    module: StoredModule,
+    shape: Sequence[int],
+    loader: Callable[..., Any],
+    prefix: str = "",
+) -> dict[str, Any]:
+    """Add one for each leaf, for weights of `shape`. `loader` takes the layer first."""
+    *outer, columns = shape
+    scheme = module.scheme
+    signed = scheme.bits == 8 and not scheme.fp8
+    forms = {
+        Role.CODES: ((*outer, columns * scheme.bits // 8), torch.int8 if signed else torch.uint8),
+        Role.SCALES: ((*outer, scheme.groups(columns)), _SCALE_DTYPES[module.scale_dtype]),
+        Role.ZEROS: ((*outer, scheme.groups(columns)), torch.int8),
+    }
+    added = {}
+    for leaf, role in module.leaves.items():
+        size, dtype = forms.get(role, ((0,), torch.int32))
+        added[leaf] = nn.Parameter(torch.empty(size, dtype=dtype), requires_grad=False)
+        # A bound method, because vLLM's reload records cut only that kind of reference to a layer.
+        vars(added[leaf]).update(leaf=leaf, weight_loader=MethodType(loader, layer))
+        layer.register_parameter(prefix + leaf, added[leaf])
+    return added
 
 
-def _load(
-    layer: Any, param: nn.Parameter, loaded_weight: torch.Tensor, *args: Any, **kwargs: Any
-) -> None:
-    if loaded_weight.dtype == torch.float8_e4m3fn:
-        loaded_weight = loaded_weight.view(torch.uint8)
-    elif loaded_weight.ndim == 0:
-        # One scale a row lets fused projections keep their own. The layer takes the rows it needs.
-        loaded_weight = loaded_weight.expand(layer.output_size, 1)
-    if param.dtype != loaded_weight.dtype:
-        raise TypeError(f"the layer holds {param.dtype}, but the tensor is {loaded_weight.dtype}")
-    if param.dtype == torch.bfloat16:
+def is_split_by_columns(module: StoredModule, leaf: str) -> bool:
+    return module.leaves[leaf] is Role.CODES or module.scheme.group is not None
+
+
+def check_groups_are_whole(module: StoredModule, columns: int, fix: str) -> None:
+    unit = module.scheme.group or 8 // module.scheme.bits
+    if columns % unit:
+        raise InputError(
+            f"{module} would have {columns} columns on each rank, which splits an "
+            f"int{module.scheme.bits} group of {unit}; pass {fix}"
+        )
+
+
+def destination(
+    param: nn.Parameter, tensor: torch.Tensor, **attributes: Any
+) -> tuple[nn.Parameter, torch.Tensor]:
+    """Return what to hand to a layer's own loader: the same memory, with these attributes."""
+    data = param.data
+    if data.is_floating_point() and tensor.is_floating_point():
+        tensor = tensor.to(data.dtype)
+    if data.dtype != tensor.dtype:
+        raise TypeError(f"the layer holds {data.dtype}, but the tensor is {tensor.dtype}")
+    if data.dtype == torch.bfloat16:
         # A table's loader zeroes its padding, and the Ascend 310P cannot fill a BF16 tensor.
-        attributes, loaded_weight = vars(param), loaded_weight.view(torch.float16)
-        param = nn.Parameter(param.data.view(torch.float16), requires_grad=False)
-        vars(param).update(attributes)
-    layer.weight_loader(param, loaded_weight, *args, **kwargs)
+        data, tensor = data.view(torch.float16), tensor.view(torch.float16)
+    view = nn.Parameter(data, requires_grad=False)
+    vars(view).update(attributes)
+    return view, tensor
+
+
+def loaded_weight(layer: nn.Module, module: StoredModule, prefix: str = "") -> QuantizedWeight:
+    roles = [role for role in FIELDS if role in module.leaves.values()]
+    tensors = (getattr(layer, prefix + module.leaf(role)).data for role in roles)
+    return QuantizedWeight(module.scheme, *tensors)
+
+
+def keep_operands(
+    layer: nn.Module, module: StoredModule, operands: Sequence[torch.Tensor], prefix: str = ""
+) -> list[str]:
+    """Replace the loaded parameters, and return the new ones' names.
+
+    They take the old names first, since LoRA and others look for a layer's weight under those.
+    """
+    names = [prefix + module.leaf(role) for role in FIELDS if role in module.leaves.values()]
+    loaded = {name: layer._parameters.pop(name) for name in names}
+    names += [f"{prefix}operand_{index}" for index in range(len(names), len(operands))]
+    for name, operand in zip(names, operands, strict=False):
+        parameter = loaded.get(name)
+        if parameter is None or not _same(parameter, operand):
+            parameter = nn.Parameter(operand, requires_grad=False)
+            vars(parameter)["weight_loader"] = _refuse_update
+        layer.register_parameter(name, parameter)
+    return names[: len(operands)]
+
+
+def _same(one: torch.Tensor, other: torch.Tensor) -> bool:
+    first, second = ((t.data_ptr(), t.dtype, t.shape, t.stride()) for t in (one, other))
+    return first == second
+
+
+def _refuse_update(*_: Any, **__: Any) -> NoReturn:
+    raise InputError("a weight was repacked for its kernel; update it through `reload_weights`")

@@ -29,3 +29,4 @@ class Scheme:
 
 
 FP8 = Scheme(8, fp8=True)
+INT8 = Scheme(8)

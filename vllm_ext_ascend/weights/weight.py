@@ -3,9 +3,12 @@
 from dataclasses import dataclass
 
 import torch
+from torch.nn import functional
 
-from vllm_ext_ascend.weights.packing import unpack_nibbles
-from vllm_ext_ascend.weights.scheme import Scheme
+from vllm_ext_ascend.weights.packing import codes_of_values, nibble_values, unpack_nibbles
+from vllm_ext_ascend.weights.scheme import INT8, Scheme
+
+_ROUNDED_AT_ONCE = 2**24
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,10 +54,35 @@ class QuantizedWeight:
 
     def dequantize(self) -> torch.Tensor:
         """Return the matrix in float32."""
-        values = self.code_values().float().unflatten(-1, (self.scales.shape[-1], -1))
+        values = nibble_values(self.codes) if self.scheme.bits == 4 else self.code_values()
+        values = values.float().unflatten(-1, (self.scales.shape[-1], -1))
         if self.zeros is not None:
             values = values - self.zeros.float().unsqueeze(-1)
         return (values * widen(self.scales).unsqueeze(-1)).flatten(-2)
+
+    def lookup(self, ids: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        """Return the rows that `ids` name, of a table with no zero points."""
+        # Gathered as float16 bits, for the same reason as in `widen`.
+        scales = functional.embedding(ids, self.scales.view(torch.float16)).view(self.scales.dtype)
+        rows = QuantizedWeight(self.scheme, functional.embedding(ids, self.codes), scales)
+        return rows.dequantize().to(dtype)
+
+    def with_columns(self, order: torch.Tensor, groups: slice) -> "QuantizedWeight":
+        """Take the codes of the columns in `order`, which are those of `groups`."""
+        codes = codes_of_values(self.code_values().index_select(-1, order), self.scheme.bits)
+        zeros = None if self.zeros is None else self.zeros[..., groups].contiguous()
+        return QuantizedWeight(self.scheme, codes, self.scales[..., groups].contiguous(), zeros)
+
+    def to_int8(self, scale_dtype: torch.dtype) -> "QuantizedWeight":
+        """Round the values again, to int8 with one scale a row."""
+        codes, scales, step = [], [], max(_ROUNDED_AT_ONCE // self.columns, 1)
+        for start in range(0, self.rows, step):
+            dense = self[start : start + step].dequantize()
+            # A scale that float16 holds as a subnormal would lose its precision, or become zero.
+            scale = (dense.abs().amax(1, keepdim=True) / 127).clamp_(torch.finfo(scale_dtype).tiny)
+            scales.append(scale.to(scale_dtype))
+            codes.append((dense / scales[-1].float()).round_().clamp_(-127, 127).to(torch.int8))
+        return QuantizedWeight(INT8, torch.cat(codes), torch.cat(scales))
 
 
 def widen(scales: torch.Tensor) -> torch.Tensor:

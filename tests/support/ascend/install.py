@@ -28,7 +28,6 @@ def install():
     after_import("vllm.compilation.wrapper", devices.hide_from_dynamo)
     after_import("vllm_ascend.cpu_binding", _skip("bind_cpus"))
     after_import("vllm_ascend.model_executor.warmup.kernel_warmup", _skip("kernel_warmup"))
-    after_import("vllm_ext_ascend.ops.backends", lambda module: _use_npu_kernels(module.TUNED))
     after_import("vllm_ext_ascend.kernels.selection", lambda m: _use_npu_kernels(m.PACKAGES))
     torch.accelerator.synchronize = lambda *_: None  # Dynamo needs a function of its own.
 

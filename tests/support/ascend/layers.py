@@ -27,7 +27,6 @@ import torch
 
 from tests.support import npu_double
 from tests.support.engine import in_process
-from vllm_ext_ascend.ops import backends
 
 _BUILDS = {"A2": "A2", "A3": "A3", "950": "A5", "310P": "_310P"}
 # SciPy is imported for a kind of attention that no test reaches.
@@ -129,7 +128,7 @@ def _replace_device(npu):
     from vllm.utils import torch_utils
 
     importlib.import_module("numba")  # Before it can find a mock of SciPy.
-    backends.TUNED["cpu"] = backends.TUNED["npu"]
+
     sys.meta_path.append(_DeviceModules())
     sys.path.append(str(npu_double.VENDOR))
     sys.modules["vllm_ascend._build_info"] = types.SimpleNamespace(

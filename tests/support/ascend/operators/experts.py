@@ -49,16 +49,6 @@ def npu_moe_token_unpermute(chip, rows, places, weights, padded, shape):
     )
 
 
-@operator
-def npu_grouped_matmul(chip, x, weight, bias, scale, offset, a, b, c, counts, *rest):
-    out = x[0].new_zeros(len(x[0]), weight[0].shape[2])
-    cumulative = rest[5] == 0
-    ends = (counts if cumulative else counts.cumsum(0)).tolist()
-    for matrix, start, end in zip(weight[0], [0, *ends[:-1]], ends, strict=True):
-        out[start:end] = x[0][start:end] @ matrix
-    return [out]
-
-
 def _from_all_ranks(tensor):
     parts = [torch.empty_like(tensor) for _ in range(distributed.get_world_size())]
     distributed.all_gather(parts, tensor.contiguous())

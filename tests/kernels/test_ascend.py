@@ -1,0 +1,96 @@
+"""Which template each weight reaches on the double, and matrices beyond the operators' limits."""
+
+import pytest
+import torch
+
+from tests.kernels.cases import CPU, random_weight, using
+from tests.ops.cases import assert_product
+from tests.support import npu_double
+from vllm_ext_ascend import kernels
+from vllm_ext_ascend.kernels import Activations, Matmul, ascend
+from vllm_ext_ascend.kernels.ascend.expanded import Expanded
+from vllm_ext_ascend.kernels.ascend.grouped import Grouped
+from vllm_ext_ascend.kernels.ascend.paired import Paired
+from vllm_ext_ascend.kernels.ascend.weight_quant import PerChannel, PerGroup
+from vllm_ext_ascend.weights.scheme import FP8, INT8, Scheme
+
+MAY_ROUND = Activations.INT8_IF_FASTER
+
+
+@pytest.mark.parametrize(
+    ("chip", "scheme", "activations", "tokens", "templates"),
+    [
+        ("A2", Scheme(4, 128), None, 16, ["msd_group"]),
+        ("A3", Scheme(4, 128, zero_points=True), None, 1, ["msd_group"]),
+        ("A2", Scheme(4, 64), None, 8, ["msd_group"]),
+        ("A2", Scheme(4, 128), None, 17, ["custom"]),
+        ("A2", Scheme(4), None, 64, ["msd"]),
+        ("A2", INT8, None, 64, ["msd"]),
+        ("A2", INT8, None, 65, ["custom"]),
+        ("A2", INT8, MAY_ROUND, 64, ["msd"]),
+        ("A2", INT8, MAY_ROUND, 65, ["quant"]),
+        ("A2", INT8, Activations.INT8, 1, ["quant"]),
+        ("A2", Scheme(4, 16), None, 300, ["grouped antiquant"]),
+        ("A2", FP8, None, 1, []),
+        ("950", Scheme(4, 16), None, 300, ["reg_base"] * 2),
+        ("950", Scheme(4, 32), None, 300, ["reg_base"]),
+        ("950", FP8, None, 300, ["adaptive_split"]),
+        ("310P", Scheme(4, 128), None, 1, []),
+    ],
+    ids=str,
+)
+def test_each_weight_reaches_its_template(chip, scheme, activations, tokens, templates):
+    weight, _ = random_weight(scheme, 160, 256)
+    matmul = Matmul.of(weight, torch.float16, activations or Activations.FLOAT)
+    with npu_double.installed(chip) as double, using(ascend.kernels(CPU)):
+        kernel = kernels.select(matmul, CPU)
+        operands = kernel.prepare(weight)
+        double.templates.clear()
+        kernels.matmul(kernel, torch.randn(tokens, 256).half(), operands)
+    assert [name for name, _ in double.templates] == templates
+
+
+@pytest.mark.parametrize(
+    ("kind", "scheme"),
+    [
+        (PerChannel, Scheme(4)),
+        (PerChannel, INT8),
+        (PerGroup, Scheme(4, 32, zero_points=True)),
+        (Grouped, Scheme(4, 16)),
+        (Paired, Scheme(4, 16)),
+    ],
+    ids=str,
+)
+def test_every_block_of_a_tall_matrix_is_read_from_its_own_place(kind, scheme):
+    weight, dense = random_weight(scheme, 65544, 64)
+    x, bias = torch.randn(2, 64).half(), torch.randn(65544).half()
+    with npu_double.installed("A2") as double:
+        kernel = kind(Matmul.of(weight, x.dtype), CPU)
+        assert_product(kernel.apply(x, kernel.prepare(weight), bias), x, dense, bias)
+    assert len(double.calls) == (4 if kind is Paired else 2)
+
+
+def test_a_matrix_too_wide_for_the_operators_is_expanded_in_blocks(monkeypatch):
+    monkeypatch.setattr(Expanded, "most_weights", 64 * 65536)
+    weight, dense = random_weight(Scheme(4, 128), 72, 65536)
+    x = torch.randn(1, 65536).half()
+    with npu_double.installed("A2"), using(ascend.kernels(CPU)):
+        kernel = kernels.select(Matmul.of(weight, x.dtype), CPU)
+    assert (kernel.name, len(kernel.blocks)) == ("expanded", 2)
+    assert_product(kernel.apply(x, kernel.prepare(weight), None), x, dense, None)
+
+
+def test_a_broken_operator_leaves_the_next_tuned_kernel():
+    def broken(*_, **__):
+        raise RuntimeError("error 561000")
+
+    weight, _ = random_weight(Scheme(4, 16), 64, 64)
+    with npu_double.installed("A2") as double, using(ascend.kernels(CPU)):
+        double.npu_grouped_matmul = broken
+        assert kernels.select(Matmul.of(weight, torch.float16), CPU).name == "paired"
+
+
+def test_an_unknown_chip_is_named(monkeypatch):
+    monkeypatch.setitem(npu_double.SOC_VERSIONS, "910A", 101)
+    with npu_double.installed("910A"), pytest.raises(RuntimeError, match="SoC version 101"):
+        ascend.kernels(CPU)

@@ -1,0 +1,112 @@
+"""What the conformance suite cannot show of the CUDA kernels with no GPU."""
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from triton.runtime.interpreter import InterpreterBuilder
+
+from tests.kernels.cases import CPU, random_weight
+from tests.ops.cases import assert_product
+from tests.support import triton_host
+from vllm_ext_ascend.kernels import Matmul, cuda
+from vllm_ext_ascend.kernels.check import check
+from vllm_ext_ascend.kernels.cuda import triton_code, triton_kernel
+from vllm_ext_ascend.kernels.cuda.vllm_kernel import Vllm, without_an_engine
+from vllm_ext_ascend.weights.scheme import FP8, Scheme
+
+INT4 = Scheme(4, 16)
+
+
+@pytest.fixture(autouse=True)
+def processors(monkeypatch):
+    monkeypatch.setattr(triton_kernel, "processors", lambda _: 132)
+
+
+def launch(scheme, columns, dtype, counts=None):
+    weight, _ = random_weight(scheme, 256, columns)
+    kernel = triton_kernel.Triton(Matmul.of(weight, dtype), CPU)
+    bias = torch.zeros(256, dtype=dtype) if dtype == torch.float16 else None
+    for tokens in counts or kernel.token_counts():
+        kernel.apply(torch.zeros(tokens, columns, dtype=dtype), kernel.prepare(weight), bias)
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "columns", "int4"),
+    [
+        (80, torch.float16, 4304, INT4),
+        (90, torch.bfloat16, 2048, INT4),
+        (100, torch.bfloat16, 2048, Scheme(4, 128)),
+    ],
+    ids=str,
+)
+def test_every_path_compiles(capability, dtype, columns, int4):
+    with triton_host.compiled_for(capability) as binaries:
+        for scheme in (int4, FP8):
+            launch(scheme, columns, dtype)
+    assert {binary.name for binary in binaries} == {"matmul", "add_parts", "expand"}
+    for binary in binaries:
+        assert binary.asm["cubin"].startswith(b"\x7fELF")
+        assert f".target sm_{capability}" in binary.asm["ptx"]
+        assert ("mma" in binary.asm["ptx"]) == (binary.name == "matmul")
+        assert "e4m3" not in binary.asm["ptx"]
+        assert binary.metadata.shared <= 99 * 1024
+
+
+def test_the_check_compiles_all_that_will_serve():
+    with triton_host.compiled_for(90) as checked:
+        launch(INT4, 2048, torch.bfloat16)
+    with triton_host.compiled_for(90) as served:
+        launch(INT4, 2048, torch.bfloat16, counts=(1, 16, 32, 64, 256))
+    assert {binary.hash for binary in served} == {binary.hash for binary in checked}
+
+
+def test_an_old_gpu_gets_only_vllms_kernels(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
+    assert cuda.kernels(torch.device("cuda")) == [Vllm]
+
+
+def at_the_end(tail, rows):
+    """Return a matrix of which only the last rows are ever touched, so it takes little memory."""
+    whole = tail.new_empty((rows, tail.shape[1]))
+    whole[-len(tail) :] = tail
+    return whole
+
+
+@pytest.mark.parametrize("scheme", [INT4, FP8], ids=str)
+def test_last_tile_of_a_matmul_beyond_two_gigabytes(monkeypatch, scheme):
+    (weight, dense), x = random_weight(scheme, 64, 512), torch.randn(1, 512).half()
+    rows = 2**31 // weight.codes.shape[1] + 64
+    monkeypatch.setattr(
+        InterpreterBuilder,
+        "set_grid_idx",
+        lambda builder, *_: setattr(builder, "grid_idx", (rows // 64 - 1, 0, 0)),
+    )
+    out = x.new_empty((1, rows))
+    operands = x, at_the_end(weight.codes, rows), at_the_end(weight.scales, rows), None, out
+    with triton_host.interpreted():
+        triton_code.matmul[1, 1](*operands, 1, rows, 512, scheme.group or 0, 16, 64, 128, 512)
+    assert_product(out[:, -64:], x, dense, None)
+
+
+def through_vllms_selector():
+    """The CPU's selector has a kernel for 4 bits, and none for 8."""
+    schemes = INT4, Scheme(4, 64, zero_points=True), Scheme(8, 64)
+    matmuls = [Matmul(scheme, 96, 128, torch.bfloat16, torch.float16) for scheme in schemes]
+    outside = Vllm.takes(matmuls[0], CPU)
+    with without_an_engine(torch.bfloat16):
+        taken = [Vllm(matmul, CPU) for matmul in matmuls if Vllm.takes(matmul, CPU)]
+        return outside, [(check(kernel).problem, kernel.variant(1)) for kernel in taken]
+
+
+@pytest.mark.skipif(
+    torch.backends.cpu.get_cpu_capability() != "AVX512" or torch.accelerator.is_available(),
+    reason="it needs vLLM's int4 kernel for the CPU, which needs AVX-512",
+)
+def test_a_weight_is_handed_to_whichever_kernel_vllm_selects():
+    from tests.support.engine import in_process
+
+    outside, outcomes = in_process(through_vllms_selector, env={"VLLM_CPU_INT4_W4A8": "0"})
+    assert not outside
+    assert outcomes == [(None, "CPUWNA16LinearKernel")] * 2

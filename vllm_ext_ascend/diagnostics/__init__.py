@@ -1,0 +1,1 @@
+"""Time kernels on the device, for `doctor` and benchmarks."""

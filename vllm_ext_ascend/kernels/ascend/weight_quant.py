@@ -1,0 +1,93 @@
+"""`npu_weight_quant_batchmatmul`, with operands laid out for its MSD templates.
+
+On A2 and A3 those multiply the stored codes directly, for a few tokens. Any other call expands the
+weight through a workspace. The 950 expands it on the chip for any number of tokens.
+"""
+
+from collections.abc import Sequence
+
+import torch
+
+from vllm_ext_ascend.kernels.ascend.chips import chip
+from vllm_ext_ascend.kernels.ascend.operands import (
+    VendorKernel,
+    factors,
+    padded,
+    transposed_codes,
+    trimmed,
+    vendor_bias,
+    words,
+)
+from vllm_ext_ascend.kernels.base import Matmul, Operands
+from vllm_ext_ascend.weights.weight import QuantizedWeight
+
+MSD_TOKENS = 64  # For one scale a row.
+
+
+class PerChannel(VendorKernel):
+    """Reads the stored layout as a transposed matrix, which is the one that int4's MSD takes."""
+
+    name = "weight-quant"
+
+    @classmethod
+    def takes(cls, matmul: Matmul, device: torch.device) -> bool:
+        scheme = matmul.scheme
+        if scheme.group or matmul.rows < 2 or not cls.fits(matmul):
+            return False
+        if scheme.fp8:
+            return chip() == "950"
+        aligned = matmul.columns % 8 == matmul.rows % 8 == 0
+        return scheme.bits == 8 or (aligned and chip() != "310P")
+
+    def prepare_block(self, weight: QuantizedWeight) -> Operands:
+        codes = words(weight.codes) if weight.scheme.bits == 4 else weight.codes
+        return [codes, *(factor.view(-1) for factor in factors(weight, self.matmul.dtype))]
+
+    def apply_block(
+        self, x: torch.Tensor, operands: Operands, bias: torch.Tensor | None
+    ) -> torch.Tensor:
+        import torch_npu
+
+        codes, *others = operands
+        if self.matmul.scheme.fp8:
+            codes = codes.view(torch.float8_e4m3fn)
+        else:
+            bias = vendor_bias(bias)
+        return torch_npu.npu_weight_quant_batchmatmul(x, codes.T, *others, bias=bias)
+
+    def token_counts(self) -> Sequence[int]:
+        return 1, MSD_TOKENS, MSD_TOKENS + 1
+
+
+class PerGroup(VendorKernel):
+    """Holds the weight as (K, N), with N a multiple of 64."""
+
+    name = "weight-quant"
+    repacks = True
+
+    @classmethod
+    def takes(cls, matmul: Matmul, device: torch.device) -> bool:
+        group = matmul.scheme.group or 0
+        return 32 <= group < matmul.columns and cls.fits(matmul)
+
+    def prepare_block(self, weight: QuantizedWeight) -> Operands:
+        weight = padded(weight, 64)
+        codes = transposed_codes(weight.code_values(), weight.scheme.bits)
+        return [codes, *(factor.T.contiguous() for factor in factors(weight, self.matmul.dtype))]
+
+    def apply(self, x: torch.Tensor, operands: Operands, bias: torch.Tensor | None) -> torch.Tensor:
+        return trimmed(super().apply(x, operands, bias), self.matmul.rows)
+
+    def apply_block(
+        self, x: torch.Tensor, operands: Operands, bias: torch.Tensor | None
+    ) -> torch.Tensor:
+        import torch_npu
+
+        bias = vendor_bias(bias, operands[1].shape[1])
+        return torch_npu.npu_weight_quant_batchmatmul(
+            x, *operands, bias=bias, antiquant_group_size=self.matmul.scheme.group
+        )
+
+    def token_counts(self) -> Sequence[int]:
+        most_for_msd = (self.matmul.scheme.group or 0) // 8
+        return 1, most_for_msd, most_for_msd + 1, MSD_TOKENS + 1

@@ -1,0 +1,14 @@
+"""Kernels for NVIDIA GPUs: vLLM's own wherever one takes the weight, and else Triton."""
+
+import torch
+
+from vllm_ext_ascend.kernels.base import Kernel
+from vllm_ext_ascend.kernels.cuda.vllm_kernel import Vllm
+
+
+def kernels(device: torch.device) -> list[type[Kernel]]:
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        return [Vllm]
+    from vllm_ext_ascend.kernels.cuda.triton_kernel import Triton
+
+    return [Vllm, Triton]

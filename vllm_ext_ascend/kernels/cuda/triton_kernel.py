@@ -1,0 +1,103 @@
+"""FP8 and symmetric int4 in Triton, for when vLLM has no kernel or is absent.
+
+Tiles follow from shapes alone: nothing is autotuned, so graphs can capture it.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import triton
+from torch.nn import functional
+
+from vllm_ext_ascend.kernels.base import FLOATS, HALVES, Matmul, Operands
+from vllm_ext_ascend.kernels.blocks import EXPANDED_WEIGHTS, BlockedKernel
+from vllm_ext_ascend.kernels.cuda import triton_code
+
+
+class Tile(NamedTuple):
+    tokens: int
+    rows: int
+    width: int
+    stages: int
+
+
+# Estimates, each small enough for the 99 KiB of shared memory of sm_86 and sm_89.
+_TILES = Tile(16, 64, 128, stages=4), Tile(64, 64, 128, stages=3)
+_BLOCKS_PER_PROCESSOR = 3
+_MOST_PARTS = 16
+_EXPAND_ROWS, _EXPAND_WIDTH = 8, 512
+_ADD_WIDTH = 512
+
+
+def processors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+class Triton(BlockedKernel):
+    """Up to 64 tokens, one kernel decodes and multiplies. More are left to cuBLAS."""
+
+    name = "triton"
+    most_weights = EXPANDED_WEIGHTS
+
+    def __init__(self, matmul: Matmul, device: torch.device) -> None:
+        super().__init__(matmul, device)
+        self._group = matmul.scheme.group or 0
+        self._processors = processors(device)
+
+    @classmethod
+    def takes(cls, matmul: Matmul, device: torch.device) -> bool:
+        scheme = matmul.scheme
+        int4 = scheme.bits == 4 and scheme.group is not None and not scheme.zero_points
+        return (int4 or scheme.fp8) and matmul.dtype in FLOATS
+
+    def apply_block(
+        self, x: torch.Tensor, operands: Operands, bias: torch.Tensor | None
+    ) -> torch.Tensor:
+        codes, scales = operands
+        with torch.cuda.device_of(x):
+            if tile := self._tile(len(x)):
+                return self._fused(tile, x, codes, scales, bias)
+            rows, columns = len(codes), x.shape[1]
+            dense = x.new_empty((rows, columns))
+            grid = triton.cdiv(rows, _EXPAND_ROWS), triton.cdiv(columns, _EXPAND_WIDTH)
+            triton_code.expand[grid](
+                codes, scales, dense, rows, columns, self._group, _EXPAND_ROWS, _EXPAND_WIDTH
+            )
+        return functional.linear(x, dense, bias)
+
+    def _tile(self, tokens: int) -> Tile | None:
+        tiles = _TILES if self.matmul.dtype in HALVES else ()
+        return next((tile for tile in tiles if tokens <= tile.tokens), None)
+
+    def _fused(
+        self,
+        tile: Tile,
+        x: torch.Tensor,
+        codes: torch.Tensor,
+        scales: torch.Tensor,
+        bias: torch.Tensor | None,
+    ) -> torch.Tensor:
+        """There are too few tiles to fill the GPU, so each tile's sum is split."""
+        (tokens, columns), rows = x.shape, len(codes)
+        tiles = triton.cdiv(rows, tile.rows)
+        wanted = min(_BLOCKS_PER_PROCESSOR * self._processors // tiles, _MOST_PARTS)
+        span = tile.width * max(triton.cdiv(columns, tile.width * max(wanted, 1)), 2)
+        count = triton.cdiv(columns, span)
+        out = x.new_empty((tokens, rows))
+        parts = x.new_empty((count, tokens, rows), dtype=torch.float32) if count > 1 else out
+        triton_code.matmul[tiles, count](
+            *(x, codes, scales, bias, parts, tokens, rows),
+            *(columns, self._group, tile.tokens, tile.rows, tile.width, span),
+            num_stages=tile.stages,
+        )
+        if count > 1:
+            grid = (triton.cdiv(out.numel(), _ADD_WIDTH),)
+            triton_code.add_parts[grid](parts, out, out.numel(), count, _ADD_WIDTH)
+        return out
+
+    def token_counts(self) -> Sequence[int]:
+        return 3, *(tile.tokens + 1 for tile in _TILES)
+
+    def variant(self, tokens: int) -> str:
+        return f"{self.name} {'fused' if self._tile(tokens) else 'expanded'}"

@@ -1,0 +1,51 @@
+"""Call a kernel on any inputs. To `torch.compile` the call is one opaque operator."""
+
+import torch
+
+from vllm_ext_ascend.kernels.base import Kernel, Operands
+from vllm_ext_ascend.kernels.selection import SELECTED
+
+
+def matmul(
+    kernel: Kernel, x: torch.Tensor, operands: Operands, bias: torch.Tensor | None = None
+) -> torch.Tensor:
+    """Return `x @ W.T + bias`, for the operands that a selected kernel made of W."""
+    if torch.compiler.is_compiling():
+        return _operator(x, list(operands), bias, kernel.key, kernel.matmul.rows)
+    return run(kernel, x, operands, bias)
+
+
+def run(
+    kernel: Kernel, x: torch.Tensor, operands: Operands, bias: torch.Tensor | None
+) -> torch.Tensor:
+    shape, taken = x.shape, kernel.matmul
+    if x.dtype != taken.dtype or shape[-1] != taken.columns:
+        raise ValueError(f"inputs of {x.dtype} {tuple(shape)} do not fit {taken}")
+    if not x.numel():
+        return x.new_empty((*shape[:-1], taken.rows))
+    if bias is not None:
+        bias = bias.to(x.dtype).contiguous()
+    if len(shape) == 2:
+        return kernel.apply(x.contiguous(), operands, bias)
+    out = kernel.apply(x.reshape(-1, shape[-1]).contiguous(), operands, bias)
+    return out.view(*shape[:-1], taken.rows)
+
+
+def _run_selected(
+    x: torch.Tensor, operands: Operands, bias: torch.Tensor | None, kernel: str, rows: int
+) -> torch.Tensor:
+    return run(SELECTED[kernel], x, operands, bias)
+
+
+def _fake(
+    x: torch.Tensor, operands: Operands, bias: torch.Tensor | None, kernel: str, rows: int
+) -> torch.Tensor:
+    return x.new_empty((*x.shape[:-1], rows))
+
+
+# The low-level interface, because `torch.library.custom_op` costs several times more a call.
+LIBRARY = torch.library.Library("ext_ascend", "FRAGMENT")
+LIBRARY.define("matmul(Tensor x, Tensor[] operands, Tensor? bias, str kernel, int rows) -> Tensor")
+LIBRARY.impl("matmul", _run_selected, "CompositeExplicitAutograd")
+torch.library.register_fake("ext_ascend::matmul", _fake, lib=LIBRARY)
+_operator = torch.ops.ext_ascend.matmul.default

@@ -1,0 +1,81 @@
+"""Choose a kernel for each matmul once, and use none before it has passed its check."""
+
+import functools
+import importlib
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from vllm_ext_ascend.kernels.base import Kernel, Matmul
+from vllm_ext_ascend.kernels.check import check
+from vllm_ext_ascend.kernels.reference import Reference
+from vllm_ext_ascend.logs import logger
+
+PACKAGES = {
+    "cpu": "vllm_ext_ascend.kernels.cpu",
+    "cuda": "vllm_ext_ascend.kernels.cuda",
+    "npu": "vllm_ext_ascend.kernels.ascend",
+}
+# By `Kernel.key`, which is how a compiled graph names a kernel.
+SELECTED: dict[str, Kernel] = {}
+
+
+class Tuned(NamedTuple):
+    """A device's own kernels, best first, or why it has none."""
+
+    kernels: Sequence[type[Kernel]]
+    problem: str | None = None
+
+
+@functools.cache
+def tuned(device: torch.device) -> Tuned:
+    try:
+        if device.type not in PACKAGES:
+            raise RuntimeError("the plugin has none for this kind of device")
+        return Tuned(importlib.import_module(PACKAGES[device.type]).kernels(device))
+    except (ImportError, OSError, RuntimeError) as error:
+        logger.warning("No tuned kernels on %s, so the slower portable one runs: %s", device, error)
+        return Tuned((), str(error))
+
+
+def candidates(
+    matmul: Matmul, device: torch.device, experts: bool = False, repack: bool = True
+) -> Iterator[type[Kernel]]:
+    for kind in tuned(device).kernels:
+        takes = kind.takes_experts if experts else kind.takes
+        if (repack or not kind.repacks) and takes(matmul, device):
+            yield kind
+
+
+@functools.cache
+def select(
+    matmul: Matmul, device: torch.device, *, experts: bool = False, repack: bool = True
+) -> Kernel:
+    """Return the best kernel that passes its check. It cannot run in a graph capture.
+
+    With `experts`, it is one for stacked weights. Without `repack`, its `prepare` is cheap.
+    """
+    for kind in candidates(matmul, device, experts, repack):
+        kernel = kind(matmul, device)
+        if not (problem := check(kernel, experts).problem):
+            break
+        report_failure(kernel.name, str(matmul.scheme), device, problem)
+    else:
+        kernel = Reference(matmul, device)
+    logger.debug("%s on %s takes the %s kernel", matmul, device, kernel.name)
+    return SELECTED.setdefault(kernel.key, kernel)
+
+
+@functools.cache
+def report_failure(kernel: str, scheme: str, device: torch.device, problem: str) -> None:
+    logger.warning(
+        "The %s kernel failed its check for %s on %s, so a slower one takes its place: %s. Please "
+        "report what `vllm-ext-ascend doctor --json` prints",
+        *(kernel, scheme, device, problem),
+    )
+
+
+def active() -> list[Kernel]:
+    """Return the kernels that this process has chosen."""
+    return list(SELECTED.values())

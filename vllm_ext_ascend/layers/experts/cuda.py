@@ -1,0 +1,53 @@
+"""Experts on a GPU: any layout, handed to vLLM's kernels as compressed-tensors."""
+
+from typing import Any
+
+import torch
+from compressed_tensors.quantization import QuantizationArgs
+from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
+    compressed_tensors_moe_wna16 as upstream,
+)
+
+from vllm_ext_ascend.errors import InputError
+from vllm_ext_ascend.kernels.cuda.vllm_kernel import packed_tensors
+from vllm_ext_ascend.layers import parameters
+from vllm_ext_ascend.layers.experts.method import LoadsExpertWeights
+from vllm_ext_ascend.layers.experts.weights import DOWN, UP, ExpertWeights
+from vllm_ext_ascend.weights.layout import REQUANTIZE
+
+
+class VllmExpertsMethod(LoadsExpertWeights, upstream.CompressedTensorsWNA16MoEMethod):
+    """W8A8 experts keep their inputs in 16 bits here."""
+
+    def __init__(self, weights: ExpertWeights, moe: Any) -> None:
+        up, down = weights.modules[UP], weights.modules[DOWN]
+        scheme = up.scheme
+        if scheme != down.scheme or scheme.fp8:
+            raise InputError(
+                f"{up} is {scheme} and {down} is {down.scheme}, but vLLM's kernels for experts "
+                f"take one integer scheme; {REQUANTIZE}"
+            )
+        arguments = QuantizationArgs(
+            num_bits=scheme.bits,
+            symmetric=not scheme.zero_points,
+            strategy="group" if scheme.group else "channel",
+            group_size=scheme.group,
+        )
+        super().__init__(arguments, None, moe)
+        self.weights = weights
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        loaded = {prefix: self.weights.loaded(layer, prefix) for prefix in (UP, DOWN)}
+        for prefix, module in self.weights.modules.items():
+            parameters.keep_operands(layer, module, [], prefix)
+        down = loaded[DOWN]
+        with torch.device(down.codes.device):
+            upstream.CompressedTensorsWNA16MoEMethod.create_weights(
+                self, layer, len(down.codes), down.rows, down.columns, layer.params_dtype
+            )
+        for prefix, weight in loaded.items():
+            for leaf, tensor in packed_tensors(weight).items():
+                getattr(layer, prefix + leaf).data.copy_(
+                    tensor.mT if self.is_transposed else tensor
+                )
+        super().process_weights_after_loading(layer)

@@ -1,0 +1,73 @@
+"""Which method a layer gets: by its kind, its device, and whether the checkpoint quantizes it."""
+
+from typing import TYPE_CHECKING, Any
+
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.platforms import current_platform
+
+from vllm_ext_ascend.kernels.ascend.chips import chip
+from vllm_ext_ascend.layers.experts.method import KernelExpertsMethod
+from vllm_ext_ascend.layers.experts.weights import ExpertWeights
+from vllm_ext_ascend.layers.linear import ExpandedLinearMethod, QuantizedLinearMethod
+
+if TYPE_CHECKING:
+    from vllm_ext_ascend.layers.config import ExtAscendConfig
+
+
+def method_for(
+    config: "ExtAscendConfig", layer: Any, prefix: str, ascend_options: dict[str, Any]
+) -> QuantizeMethodBase | None:
+    linear, layout, options = isinstance(layer, LinearBase), config.layout, config.options
+    if linear and (parts := config.find_parts(prefix)):
+        kind = ExpandedLinearMethod if prefix.endswith(".kv_b_proj") else QuantizedLinearMethod
+        return kind(layout, parts, options)
+    if isinstance(layer, RoutedExperts):
+        count = layer.moe_config.num_logical_experts
+        if projections := config.inventory.find_experts(prefix, count):
+            weights = ExpertWeights(layout, projections, options, layer.ckpt_down_proj_name)
+            return _experts_method(weights, layer, ascend_options)
+    if options.on_ascend:
+        return _ascends_dense_method(layer, ascend_options)
+    return UnquantizedLinearMethod() if linear else None
+
+
+def _experts_method(
+    weights: ExpertWeights, layer: Any, ascend_options: dict[str, Any]
+) -> QuantizeMethodBase:
+    if weights.options.on_ascend:
+        from vllm_ext_ascend.layers.experts.ascend import AscendExpertsMethod
+
+        return AscendExpertsMethod(weights, layer.moe_config, **ascend_options)
+    if current_platform.is_cuda_alike():
+        from vllm_ext_ascend.layers.experts.cuda import VllmExpertsMethod
+
+        return VllmExpertsMethod(weights, layer.moe_config)
+    return KernelExpertsMethod(weights, layer.moe_config)
+
+
+def _ascends_dense_method(layer: Any, expert_options: dict[str, Any]) -> QuantizeMethodBase | None:
+    """Return the method that the layer would take with no quantization config.
+
+    Given a config, Ascend's layers do not fall back to their own methods, which lay the weights
+    out for the chip and, for experts, are the only ones that run on it.
+    """
+    if isinstance(layer, LinearBase):
+        from vllm_ascend.ops.linear import AscendUnquantizedLinearMethod
+
+        return AscendUnquantizedLinearMethod()
+    if isinstance(layer, RoutedExperts) and chip() == "310P":
+        from vllm_ascend._310p.fused_moe.fused_moe import AscendUnquantizedFusedMoEMethod310
+
+        return AscendUnquantizedFusedMoEMethod310(layer.moe_config)
+    if isinstance(layer, RoutedExperts):
+        from vllm_ascend.ops.fused_moe.routed_experts import AscendUnquantizedFusedMoEMethod
+
+        return AscendUnquantizedFusedMoEMethod(layer.moe_config, **expert_options)
+    if isinstance(layer, VocabParallelEmbedding) and chip() == "310P":
+        from vllm_ascend._310p.ops import vocab_parallel_embedding
+
+        return vocab_parallel_embedding.AscendUnquantizedEmbeddingMethod310()
+    return None

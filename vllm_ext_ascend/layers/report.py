@@ -1,0 +1,33 @@
+"""Say which kernel each kind of layer took, in the log and in the compile cache's key."""
+
+import functools
+import re
+from collections.abc import Sequence
+
+import torch
+from vllm.config import get_current_vllm_config_or_none
+
+from vllm_ext_ascend.kernels import Kernel
+from vllm_ext_ascend.logs import logger
+from vllm_ext_ascend.weights.scheme import Scheme
+
+
+def report(
+    name: str, stored: Scheme, kernel: Kernel, held: Sequence[torch.Tensor], weights: int
+) -> None:
+    """`held` are the tensors in which the layer `name` holds this many `weights`."""
+    matmul = kernel.matmul
+    share = sum(tensor.nbytes for tensor in held) / (weights * matmul.dtype.itemsize)
+    scheme = str(stored) if stored == matmul.scheme else f"{stored} rounded to {matmul.scheme}"
+    kind = re.sub(r"^.*\.\d+\.", "", name)
+    _log_once(f"{kind}: {scheme} on the {kernel.variant(1)} kernel, {share:.3f} of its dense bytes")
+    # A graph that was compiled for other kernels has other operands.
+    if (config := get_current_vllm_config_or_none()) and config.model_config:
+        hf_config = config.model_config.hf_config
+        known = getattr(hf_config, "ext_ascend_kernels", [])
+        hf_config.ext_ascend_kernels = sorted({*known, f"{kernel.name}: {matmul}"})
+
+
+@functools.cache
+def _log_once(line: str) -> None:
+    logger.info("Layer %s", line)

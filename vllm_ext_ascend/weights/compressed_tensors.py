@@ -1,0 +1,144 @@
+"""The integer layouts of compressed-tensors: `pack-quantized` and `int-quantized`."""
+
+import contextlib
+import re
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from vllm_ext_ascend.errors import InputError
+from vllm_ext_ascend.files.shards import FLOATS, Header
+from vllm_ext_ascend.weights.layout import (
+    REDO,
+    REQUANTIZE,
+    Headers,
+    Layout,
+    Role,
+    StoredModule,
+    check_scheme,
+    column_order,
+    fitted_scheme,
+    need,
+)
+
+if TYPE_CHECKING:
+    import torch
+
+_STOCK = f"serve it without this plugin's quantization, or {REQUANTIZE}"
+
+
+class _Group(NamedTuple):
+    """One of `config_groups`."""
+
+    bits: int
+    group: int | None
+    zero_points: bool
+    reordered: bool
+    int8_inputs: bool
+
+
+class CompressedTensors(Layout):
+    method = "compressed-tensors"
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        sparse = (config.get("sparsity_config") or {}).get("format", "dense") != "dense"
+        for key in ("kv_cache_scheme", "transform_config", *["sparsity_config"] * sparse):
+            if config.get(key):
+                raise InputError(f"quantization_config has a {key}, which is not read; {_STOCK}")
+        self._targets = {
+            target: _read_group(f"quantization_config's {name}", group)
+            for name, group in (config.get("config_groups") or {}).items()
+            for target in group.get("targets") or ()
+        }
+        self._patterns = sorted(target for target in self._targets if target.startswith("re:"))
+
+    def marks_module(self, leaf: str, header: Header) -> bool:
+        packed = leaf in ("weight_packed", "weight_scale", "weight_shape", "weight_zero_point")
+        return packed or (leaf == "weight" and header.dtype == "I8")
+
+    def read_module(self, name: str, headers: Headers) -> StoredModule:
+        """Where several targets match, writers differ on which wins, so the tensors decide."""
+        first, *others = self._groups_of(name)
+        try:
+            return self._read(name, headers, first)
+        except InputError:
+            for other in others:
+                with contextlib.suppress(InputError):
+                    return self._read(name, headers, other)
+            raise
+
+    def _read(self, name: str, headers: Headers, settings: _Group) -> StoredModule:
+        bits, group, zeros, reordered, int8_inputs = settings
+        if f"{name}.weight" in headers and bits == 8:
+            rows, columns = need(headers, f"{name}.weight", ["I8"]).shape
+            leaves = {"weight": Role.CODES}
+        else:
+            rows, words = need(headers, f"{name}.weight_packed", ["I32"]).shape
+            columns, leaves = words * 32 // bits, {"weight_packed": Role.CODES}
+        groups = -(-columns // (group or columns))
+        scheme = fitted_scheme(name, bits, group, zeros, columns)
+        why = f"an int{bits} matrix of {rows} × {columns} in groups of {group or columns}"
+        shapes = [(rows, groups), *([] if group else [(1,), ()])]
+        scales = need(headers, f"{name}.weight_scale", FLOATS, *shapes, why=why)
+        leaves["weight_scale"] = Role.SCALES
+        if zeros or f"{name}.weight_zero_point" in headers:
+            stored = headers.get(f"{name}.weight_zero_point")
+            plain = stored is not None and stored.dtype == "I8"
+            shapes = shapes if plain else [(-(-rows * bits // 32), groups)]
+            need(headers, f"{name}.weight_zero_point", ["I32", "I8"], *shapes, why=why)
+            leaves["weight_zero_point"] = Role.ZEROS if zeros else Role.NONE
+        if reordered or f"{name}.weight_g_idx" in headers:
+            need(headers, f"{name}.weight_g_idx", ["I32", "I64"], (columns,), why=why)
+            leaves["weight_g_idx"] = Role.ORDER if scheme.group else Role.NONE
+        if f"{name}.weight_shape" in headers:
+            leaves["weight_shape"] = Role.NONE
+        bias = f"{name}.bias" in headers
+        return StoredModule(
+            name, scheme, rows, columns, scales.dtype, bias, leaves, group, int8_inputs
+        )
+
+    def _groups_of(self, name: str) -> list[_Group]:
+        """As in compressed-tensors, a name comes before a pattern, and a pattern before a class."""
+        patterns = (target for target in self._patterns if re.match(target[3:], name))
+        targets = (name, *patterns, "Linear", "Embedding")
+        if found := [self._targets[target] for target in targets if target in self._targets]:
+            return found
+        if len(groups := set(self._targets.values())) == 1:  # Under a model's other names.
+            return list(groups)
+        raise InputError(f"{name} is quantized, but no target of config_groups names it; {REDO}")
+
+    def decode(self, module: StoredModule, leaf: str, tensor: "torch.Tensor") -> "torch.Tensor":
+        from vllm_ext_ascend.weights.packing import codes_of_words, values_of_words
+
+        if leaf == "weight_packed":
+            return codes_of_words(tensor, module.scheme.bits)
+        if leaf == "weight_g_idx":
+            return column_order(module, leaf, tensor)
+        if leaf == "weight_zero_point" and tensor.element_size() == 4:
+            tensor = values_of_words(tensor.T, module.scheme.bits).T[: module.rows]
+        if leaf == "weight_zero_point" and not module.scheme.zero_points and tensor.any():
+            raise InputError(
+                f"{module.name}.{leaf} holds zero points, but quantization_config says that it is "
+                "symmetric; correct it"
+            )
+        whole = leaf in ("weight_scale", "weight_zero_point") and tensor.ndim < 2
+        return tensor.expand(module.rows, 1) if whole else tensor
+
+
+def _read_group(source: str, group: Mapping[str, Any]) -> _Group:
+    weights, inputs = group.get("weights") or {}, group.get("input_activations")
+    size = weights.get("group_size")
+    strategy = weights.get("strategy") or ("group" if size not in (None, -1) else "channel")
+    if (kind := weights.get("type", "int")) != "int":
+        raise InputError(f"{source} has {kind} weights, but only integers are read; {_STOCK}")
+    if strategy not in ("group", "channel", "tensor"):
+        raise InputError(f"{source} has the strategy {strategy}, which no kernel takes; {_STOCK}")
+    bits, size = weights.get("num_bits", 8), size if strategy == "group" and size != -1 else None
+    check_scheme(source, bits, size)
+    if inputs:
+        stated = bits, inputs.get("num_bits", 8), inputs.get("type", "int"), inputs.get("dynamic")
+        if stated != (8, 8, "int", True):
+            raise InputError(
+                f"{source} quantizes activations, which is read only as dynamic W8A8; {_STOCK}"
+            )
+    reordered = weights.get("actorder") in ("group", "dynamic", True)
+    return _Group(bits, size, not weights.get("symmetric", True), reordered, bool(inputs))

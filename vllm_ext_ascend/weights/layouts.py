@@ -1,0 +1,28 @@
+"""The layouts that can be read, by the `quant_method` that names them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from vllm_ext_ascend.errors import InputError
+from vllm_ext_ascend.weights.awq import Awq
+from vllm_ext_ascend.weights.compressed_tensors import CompressedTensors
+from vllm_ext_ascend.weights.fp8_int4 import Fp8Int4
+from vllm_ext_ascend.weights.gptq import Gptq
+from vllm_ext_ascend.weights.layout import Layout
+
+_ALL: tuple[type[Layout], ...] = (Awq, CompressedTensors, Fp8Int4, Gptq)
+LAYOUTS = {layout.method: layout for layout in _ALL}
+
+
+def method_of(config: Mapping[str, Any]) -> str:
+    """Return a `quantization_config`'s method, spelt as in `LAYOUTS`."""
+    return str(config.get("quant_method")).lower().replace("compressed_", "compressed-")
+
+
+def layout_of(config: Mapping[str, Any]) -> Layout:
+    if (method := method_of(config)) not in LAYOUTS:
+        raise InputError(
+            f"quantization_config has the method {method}, but this plugin reads "
+            f"{', '.join(LAYOUTS)}; drop --quantization"
+        )
+    return LAYOUTS[method](config)

@@ -4,7 +4,11 @@ from importlib import import_module
 from typing import Any
 
 __version__ = "0.1.0"
-_HOMES = {"Decider": "decisions.decider", "WeMMEmbedding": "models.wemm.standalone"}
+_HOMES = {
+    "Decider": "decisions.decider",
+    "WeMMEmbedding": "models.wemm.standalone",
+    "WeMMModule": "models.wemm.sentence",
+}
 
 
 def register() -> None:

@@ -10,9 +10,11 @@ from types import ModuleType
 from vllm_ext_ascend import compat
 from vllm_ext_ascend.decisions import hooks as decision_hooks
 from vllm_ext_ascend.draft import hooks as draft_hooks
+from vllm_ext_ascend.files import hooks as file_hooks
 from vllm_ext_ascend.layers import hooks as layer_hooks
 from vllm_ext_ascend.models import CLASSES
 from vllm_ext_ascend.models.wemm import ARCHITECTURE as WEMM
+from vllm_ext_ascend.models.wemm import hooks as wemm_hooks
 from vllm_ext_ascend.patching import Hook, after_import
 
 HOOKS = [
@@ -32,16 +34,6 @@ HOOKS = [
         "Refuses a request for tokens that a compact head lacks.",
     ),
     Hook(
-        "vllm.config.vllm:VllmConfig.try_verify_and_update_config",
-        "models.wemm.hooks:_check_config",
-        "Refuses options under which WeMM would give other vectors.",
-    ),
-    Hook(
-        "vllm.renderers.registry:RendererRegistry.load_renderer",
-        "models.wemm.hooks:_load_renderer",
-        "WeMM has an input format of its own, and vLLM picks a renderer by tokenizer alone.",
-    ),
-    Hook(
         "vllm.transformers_utils.config:HFConfigParser.parse",
         "models.longcat.published:parse_config",
         "LongCat-Flash's config names no model_type, so 0.30 would need its remote code.",
@@ -52,8 +44,10 @@ HOOKS = [
         "models.norms:fold_after_reload",
         "A reload may write to a norm's weight directly, and leave its folded copy behind.",
     ),
+    *file_hooks.HOOKS,
     *layer_hooks.HOOKS,
     *draft_hooks.HOOKS,
+    *wemm_hooks.HOOKS,
     *decision_hooks.HOOKS,
 ]
 

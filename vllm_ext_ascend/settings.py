@@ -1,73 +1,78 @@
 """The `ext_ascend` key of `--hf-overrides` or `config.json`."""
 
 import os
-from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field, StrictBool, StrictStr, ValidationError
 
 from vllm_ext_ascend.errors import InputError
 
 KEY = "ext_ascend"
 HEAD_VARIABLE = "JEV_LINEAR_HEAD"
+_Labels = Annotated[tuple[Annotated[StrictStr, Field(min_length=1)], ...], Field(min_length=1)]
 
 
-@dataclass(frozen=True)
-class Settings:
-    labels: bool | tuple[str, ...] = False
-    head: Path | None = None
-    draft_vocab: Path | None = None
-    draft_head: str | None = None
-    activations: str | None = None
+class Settings(BaseModel, frozen=True, extra="forbid"):
+    """Each description completes "must be ..." in the message for a wrong value."""
+
+    labels: StrictBool | _Labels = Field(
+        default=False, description='true or a list of non-empty strings such as ["yes", "no"]'
+    )
+    head: Path | None = Field(default=None, description="a file's path")
+    draft_vocab: Path | None = Field(default=None, description="a file's path")
+    draft_head: Literal["int4"] | None = Field(default=None, description='"int4" or absent')
+    activations: Literal["int8"] | None = Field(default=None, description='"int8" or absent')
 
     @property
     def compact_head(self) -> bool:
         return bool(self.labels or self.head)
 
 
-def parse(value: object, model: str) -> Settings:
-    """Check the key's value, and add the environment's setting. `model` may be a folder."""
-    value = {} if value is None else value
-    if not isinstance(value, dict):
-        raise InputError(f'{KEY} must be an object such as {{"labels": true}}, not {value!r}')
-    known = [field.name for field in fields(Settings)]
-    for key in value:
-        if key not in known:
-            raise InputError(f"{KEY} has the unknown key {key!r}; it takes {', '.join(known)}")
-    labels = _labels(value.get("labels", False))
-    head = _file(f"{KEY}.head", value.get("head"), model)
-    if published := _file(HEAD_VARIABLE, os.environ.get(HEAD_VARIABLE) or None, model):
-        if head and head != published:
-            raise InputError(f"{KEY}.head and {HEAD_VARIABLE} name different files; drop one")
-        head = published
-    if head and isinstance(labels, tuple):
+def parse(value: object, model: str, revision: str | None = None) -> Settings:
+    """Check the key's value, add the environment's setting, and find the files that they name."""
+    try:
+        asked = Settings.model_validate({} if value is None else value)
+    except ValidationError as error:
+        raise InputError(_explain(error, value)) from None
+    named = {
+        f"{KEY}.head": asked.head,
+        HEAD_VARIABLE: os.environ.get(HEAD_VARIABLE),
+        f"{KEY}.draft_vocab": asked.draft_vocab,
+    }
+    head, published, draft_vocab = (
+        _find(setting, Path(path), model, revision) if path else None
+        for setting, path in named.items()
+    )
+    if head and published and head != published:
+        raise InputError(f"{KEY}.head and {HEAD_VARIABLE} name different files; drop one")
+    if (head := head or published) and isinstance(asked.labels, tuple):
         raise InputError(
             f"{KEY}.labels lists labels, but the head file {head} has its own; drop one"
         )
-    draft_vocab = _file(f"{KEY}.draft_vocab", value.get("draft_vocab"), model)
-    if (draft_head := value.get("draft_head")) not in (None, "int4"):
-        raise InputError(f'{KEY}.draft_head must be "int4" or absent, not {draft_head!r}')
-    if (activations := value.get("activations")) not in (None, "int8"):
-        raise InputError(f'{KEY}.activations must be "int8" or absent, not {activations!r}')
-    return Settings(labels, head, draft_vocab, draft_head, activations)
+    return asked.model_copy(update={"head": head, "draft_vocab": draft_vocab})
 
 
-def _labels(value: object) -> bool | tuple[str, ...]:
-    if isinstance(value, bool):
-        return value
-    if isinstance(value, list | tuple) and value and all(isinstance(v, str) and v for v in value):
-        return tuple(value)
-    raise InputError(
-        f'{KEY}.labels must be true or a list of non-empty strings such as ["yes", "no"], '
-        f"not {value!r}"
-    )
+def _explain(error: ValidationError, value: object) -> str:
+    if not isinstance(value, dict):
+        return f'{KEY} must be an object such as {{"labels": true}}, not {value!r}'
+    key, known = str(error.errors()[0]["loc"][0]), Settings.model_fields
+    if key not in known:
+        return f"{KEY} has the unknown key {key!r}; it takes {', '.join(known)}"
+    return f"{KEY}.{key} must be {known[key].description}, not {value[key]!r}"
 
 
-def _file(setting: str, value: object, model: str) -> Path | None:
-    """Find a relative path in the working directory, or else in the model's folder."""
-    if value is None:
-        return None
-    if not isinstance(value, str | os.PathLike):
-        raise InputError(f"{setting} must be a file's path, not {value!r}")
-    for path in (Path(value).expanduser(), Path(model) / value):
-        if path.is_file():
-            return path.resolve()
-    raise InputError(f"{setting} names {value}, which is not a file; check the path")
+def _find(setting: str, path: Path, model: str, revision: str | None) -> Path:
+    """Look in the working directory, then among the model's files, in a folder or on the hub."""
+    for place in (path.expanduser(), Path(model) / path):
+        if place.is_file():
+            return place.resolve()
+    missing = InputError(f"{setting} names {path}, which is not a file; check the path")
+    if path.expanduser().is_absolute() or ".." in path.parts or Path(model).exists():
+        raise missing
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(model, path.as_posix(), revision=revision)).resolve()
+    except Exception as error:  # The hub's errors come from several HTTP libraries.
+        raise missing from error

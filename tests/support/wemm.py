@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 import transformers
-from PIL import Image
+from PIL import ExifTags, Image
 from tokenizers import processors
 
 from tests.support import models, oracle
@@ -65,13 +65,34 @@ def save_published(dense, folder):
     models.edit_config(folder, quantization_config=None)
 
 
-def process(folder, cases, **options):
+def save_media(folder):
+    """Return files that a careless reader gets wrong: rotated, transparent, or long."""
+    import cv2
+
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    IMAGE.save(folder / "rotated.jpeg", exif=exif)
+    clear = IMAGE.convert("RGBA")
+    clear.putalpha(Image.linear_gradient("L").resize(IMAGE.size))
+    clear.save(folder / "clear.png")
+    IMAGE.quantize(3).save(folder / "palette.png", transparency=0)
+    writer = cv2.VideoWriter(
+        str(folder / "clip.mp4"), cv2.VideoWriter.fourcc(*"mp4v"), 10, (64, 64)
+    )
+    for frame in range(33):
+        writer.write(np.roll(VIDEO[frame % 4], frame, 1))
+    writer.release()
+    return [folder / name for name in ("rotated.jpeg", "clear.png", "palette.png", "clip.mp4")]
+
+
+def process(folder, cases, system=None, **options):
     """Return the processor's batch. Its tokenizer appends `<embedding>`."""
     media = {kind: [m[kind] for _, m in cases if kind in m] for kind in ("image", "video")}
     if media["video"]:
         options |= {"video_metadata": [VIDEO_METADATA] * len(media["video"])}
+    lead = f"<|im_start|>system\n{system}<|im_end|>" if system else ""
     return transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False)(
-        text=[f"<|im_start|>user{text}<|im_end|>" for text, _ in cases],
+        text=[f"{lead}<|im_start|>user{text}<|im_end|>" for text, _ in cases],
         images=media["image"] or None,
         videos=media["video"] or None,
         do_sample_frames=False,
@@ -81,10 +102,10 @@ def process(folder, cases, **options):
 
 
 @torch.no_grad()
-def expected_vectors(folder, cases):
+def expected_vectors(folder, cases, system=None):
     """One case at a time, in float32, on the decoded weights."""
     backbone = oracle.transformers_model(folder).model
-    last = torch.stack([backbone(**process(folder, [case]))[0][0, -1] for case in cases])
+    last = torch.stack([backbone(**process(folder, [case], system))[0][0, -1] for case in cases])
     return last / last.norm(dim=1, keepdim=True)
 
 

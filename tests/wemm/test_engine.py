@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.support import models, wemm
-from tests.support.engine import EngineError, run_engine
+from tests.support.engine import EngineError, in_process, run_engine
 
 PUBLISHED = {"runner": "pooling", "quantization": "fp8_int4"}
 OPTIONS = {"dtype": "bfloat16", "max_model_len": 256}
@@ -94,6 +94,20 @@ def test_damaged_checkpoint(published, tmp_path, message):
         run_engine(embed, folder, **PUBLISHED, **OPTIONS)
 
 
+def configure(folder, options):
+    from vllm.engine.arg_utils import EngineArgs
+
+    return EngineArgs(str(folder), **OPTIONS, **options).create_engine_config().model_config.runner
+
+
 def test_it_does_not_generate(published):
     with pytest.raises(EngineError, match="pass --runner pooling"):
-        run_engine(embed, published, quantization="fp8_int4", **OPTIONS)
+        in_process(configure, published, {"quantization": "fp8_int4"})
+
+
+def test_other_pooling_is_refused(published):
+    from vllm.config import PoolerConfig
+
+    options = PUBLISHED | {"pooler_config": PoolerConfig(pooling_type="MEAN")}
+    with pytest.raises(EngineError, match="but the pooling is MEAN"):
+        in_process(configure, published, options)

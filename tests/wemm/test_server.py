@@ -12,7 +12,8 @@ from openai.types import CreateEmbeddingResponse
 from PIL import Image
 
 from tests.support import wemm
-from tests.support.server import error_message, server
+from tests.support.server import error_message, forked_server
+from vllm_ext_ascend import WeMMEmbedding
 
 TEXT = "A red square on white."
 LONG = wemm.CASES["long text"][0][1:]
@@ -21,7 +22,7 @@ LONG = wemm.CASES["long text"][0][1:]
 @pytest.fixture(scope="module")
 def url(published, tmp_path_factory):
     log = tmp_path_factory.mktemp("server") / "log"
-    with server(published, log, "--served-model-name", "wemm") as url:
+    with forked_server(published, log, "--served-model-name", "wemm") as url:
         yield url
         assert requests.get(f"{url}/health", timeout=60).ok
 
@@ -123,6 +124,42 @@ def test_score_uses_the_same_vectors(url, expected):
     assert reply.json()["data"][0]["score"] == pytest.approx(cosine, abs=0.02)
 
 
+def test_instruction(url, client, published, expected):
+    instructed = wemm.expected_vectors(published, [wemm.CASES["text"]], system="Find it.")
+    assert instructed[0] @ expected[0] < 0.99
+    option = {"instruction": "Find it."}
+    for reply in (
+        client.embeddings.create(model="wemm", input=TEXT, extra_body=option),
+        chat(client, text(TEXT), chat_template_kwargs=option),
+    ):
+        wemm.assert_close(vectors(reply), instructed)
+    pair = {"queries": TEXT, "documents": [TEXT, LONG]} | option
+    scores = [item["score"] for item in requests.post(f"{url}/score", json=pair).json()["data"]]
+    assert scores == pytest.approx((expected[:2] @ instructed[0]).tolist(), abs=0.02)
+    pair["documents"][1] = ""
+    assert "documents[1]: " in error_message(requests.post(f"{url}/score", json=pair))
+
+
+def test_truncation_keeps_the_instruction(client, published):
+    options = {"instruction": "Find it.", "truncate_prompt_tokens": 37, "truncation_side": "left"}
+    reply = client.embeddings.create(model="wemm", input=LONG, extra_body=options)
+    expected = wemm.expected_vectors(published, [(f"\n{LONG[-12:]}", {})], system="Find it.")
+    wemm.assert_close(vectors(reply), expected)
+
+
+def test_encode_gives_the_served_vectors_for_files(client, published, tmp_path):
+    model = WeMMEmbedding.from_pretrained(published, dtype="float32")
+    for path in wemm.save_media(tmp_path):
+        kind = "video" if path.suffix == ".mp4" else "image"
+        data = (
+            f"data:{kind}/{path.suffix[1:]};base64,{base64.b64encode(path.read_bytes()).decode()}"
+        )
+        served = chat(client, {"type": f"{kind}_url", f"{kind}_url": {"url": data}}, text("Hm."))
+        wemm.assert_close(model.encode([{"text": "Hm.", kind: path}]), vectors(served))
+    served = chat(client, video())
+    wemm.assert_close(model.encode([{"video": wemm.VIDEO}]), vectors(served))
+
+
 def message(*content):
     return {"messages": [{"role": "user", "content": list(content)}]}
 
@@ -131,6 +168,10 @@ def message(*content):
     ("body", "cause"),
     [
         ({"input": ""}, "input is empty"),
+        ({"input": [TEXT, TEXT, " "]}, "input[2]: the input is empty"),
+        ({"input": [TEXT, LONG * 9]}, "input[1]: This model's maximum context length"),
+        ({"input": TEXT, "instruction": 3}, "instruction must be a string"),
+        ({"input": "", "instruction": "Find it."}, "input is empty"),
         ({"input": []}, "at least one"),
         (message(text(" ")), "input is empty"),
         (message(image("bm90IGFuIGltYWdl")), "image"),

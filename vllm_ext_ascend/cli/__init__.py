@@ -1,12 +1,13 @@
 """The `vllm-ext-ascend` command: one module each, which imports torch only once it runs."""
 
 import argparse
+import contextlib
 import importlib
 import io
 import pkgutil
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from vllm_ext_ascend import __version__
 from vllm_ext_ascend.errors import InputError
@@ -14,7 +15,7 @@ from vllm_ext_ascend.errors import InputError
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
-        prog="vllm-ext-ascend", description="Compact heads and FP8/int4 layers for vLLM."
+        prog="vllm-ext-ascend", description="Compressed weights, decisions and MTP for vLLM."
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -30,15 +31,35 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments.vllm_options = others
     elif others:
         parser.error(f"unrecognized arguments: {' '.join(others)}")
-    # Like Ctrl-C, `kill` unwinds the command, so that it removes its partial output.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):  # Reports hold labels, in any locale.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        return arguments.run(arguments) or 0
+        with _interruptible():
+            return arguments.run(arguments) or 0
     except (InputError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("error: interrupted; nothing was written", file=sys.stderr)
         return 130
+
+
+@contextlib.contextmanager
+def _interruptible() -> Iterator[None]:
+    """Like Ctrl-C, `kill` and a closed terminal unwind the command, which removes its output."""
+    stops = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+    # One that is ignored stays so, as `nohup` asks.
+    before = {s: h for s in stops if (h := signal.getsignal(s)) is not signal.SIG_IGN}
+
+    def interrupt(*_: object) -> None:
+        for stop in before:  # A closed terminal signals twice, which would cut the clean-up short.
+            signal.signal(stop, signal.SIG_IGN)
+        raise KeyboardInterrupt
+
+    for stop in before:
+        signal.signal(stop, interrupt)
+    try:
+        yield
+    finally:
+        for stop, handler in before.items():
+            signal.signal(stop, handler)

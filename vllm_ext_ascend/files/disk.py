@@ -1,6 +1,7 @@
 """Read small files with clear errors, and write outputs whole or not at all."""
 
 import contextlib
+import errno
 import json
 import os
 import tempfile
@@ -8,7 +9,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from vllm_ext_ascend.errors import InputError
+from safetensors import SafetensorError
+
+from vllm_ext_ascend.errors import InputError, first_line
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -16,7 +21,7 @@ def read_json(path: Path) -> dict[str, Any]:
         content = json.loads(path.read_bytes())
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold a JSON object")
@@ -36,6 +41,18 @@ def refuse_existing(path: Path) -> None:
 def staged(target: Path) -> Iterator[Path]:
     """Yield a path to build a file or folder at, which becomes `target` once it is complete."""
     refuse_existing(target)
+    try:
+        yield from _stage(target)
+    except (OSError, SafetensorError) as error:
+        if isinstance(error, OSError) and error.errno not in _NO_ROOM:
+            raise
+        cause = getattr(error, "strerror", None) or first_line(error)
+        raise InputError(
+            f"cannot write {target} ({cause}); free some space, or choose another output"
+        ) from error
+
+
+def _stage(target: Path) -> Iterator[Path]:
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(".partial", f".{target.name}.", target.parent) as folder:
         stage = Path(folder) / target.name

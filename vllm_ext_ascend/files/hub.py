@@ -11,6 +11,8 @@ BULK = (
     *(f"*.{ending}" for ending in ("safetensors", "bin", "pt", "pth", "gguf", "h5", "msgpack")),
     *("*.ckpt", "*.ot", "*.tflite", "*.onnx*", "onnx/*", "original/*", "runs/*", "coreml/*"),
 )
+# Sentence Transformers keeps its small layers in folders such as 1_Pooling and 2_Dense.
+SMALL_LAYERS = "[1-9]_*/*"
 
 
 def require_hub_name(model: str) -> None:
@@ -28,7 +30,10 @@ def locate(model: str, revision: str | None = None, weights: Sequence[str] = ())
     try:
         if weights:
             return Path(snapshot_download(model, revision=revision, allow_patterns=list(weights)))
-        return Path(snapshot_download(model, revision=revision, ignore_patterns=list(BULK)))
+        folder = Path(snapshot_download(model, revision=revision, ignore_patterns=list(BULK)))
+        if any(folder.glob(SMALL_LAYERS)):
+            snapshot_download(model, revision=folder.name, allow_patterns=SMALL_LAYERS)
+        return folder
     except Exception as error:  # The hub's errors come from several HTTP libraries.
         cause = first_line(error)
         raise InputError(f"{model} is not a folder, and the hub lookup failed: {cause}") from error

@@ -1,6 +1,7 @@
 """A model's safetensors files: their headers, and single tensors or rows."""
 
 import functools
+import glob
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -9,14 +10,16 @@ from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
 
-from vllm_ext_ascend.errors import InputError
+from vllm_ext_ascend.errors import InputError, first_line
 from vllm_ext_ascend.files import hub
 from vllm_ext_ascend.files.disk import read_json
+from vllm_ext_ascend.files.side_files import is_side_file
 
 if TYPE_CHECKING:
     import torch
 
 INDEX = "model.safetensors.index.json"
+SINGLE = "model.safetensors"
 FLOATS = ("BF16", "F16", "F32")
 
 
@@ -59,16 +62,23 @@ class Checkpoint:
         if (self.folder / INDEX).exists():
             self._listed = read_json(self.folder / INDEX).get("weight_map", {})
             self.shards = sorted(set(self._listed.values()))
+        elif self.file(SINGLE).exists():
+            self.shards = [SINGLE]
         else:
             self._fetch(["*.safetensors"])
-            self.shards = sorted(path.name for path in self.folder.glob("*.safetensors"))
-            if "model.safetensors" in self.shards:
-                self.shards = ["model.safetensors"]
+            files = sorted(self.folder.glob("*.safetensors"))
+            self.shards = [path.name for path in files if not is_side_file(path)]
         if not self.shards:
             raise InputError(f"{model} has no safetensors weights; save the model in that format")
         if outside := [shard for shard in self.shards if Path(shard).name != shard]:
             raise InputError(f"{INDEX} names {outside[0]}; shards must lie beside it")
         self.shard_of = self._listed or self._find_shards(self.shards)
+
+    def file(self, name: str) -> Path:
+        """Return the path of one of the model's files, which is there if the model has it."""
+        if not (self.folder / name).exists():
+            self._fetch([glob.escape(name)])
+        return self.folder / name
 
     def _find_shards(self, shards: Iterable[str]) -> dict[str, str]:
         found: dict[str, str] = {}
@@ -80,9 +90,7 @@ class Checkpoint:
 
     def shard_headers(self, shard: str) -> dict[str, Header]:
         if shard not in self._headers:
-            if not (self.folder / shard).exists():
-                self._fetch([shard])
-            headers = read_headers(self.folder / shard)
+            headers = read_headers(self.file(shard))
             for name, listed_in in self._listed.items():
                 if listed_in == shard and name not in headers:
                     raise InputError(f"{name} is missing from {shard}, where {INDEX} lists it")
@@ -116,3 +124,21 @@ class Checkpoint:
         with open_file(self.folder / self.shard_of[name]) as file:
             view = file.get_slice(name)
             return torch.cat([view[row : row + 1] for row in rows])
+
+
+def model_headers(model: str, revision: str | None = None) -> dict[str, Header]:
+    """Return a model's headers, and download no weights: where they go is vLLM's business."""
+    folder = hub.locate(model, revision)
+    listed = read_json(folder / INDEX).get("weight_map", {}) if (folder / INDEX).exists() else {}
+    if Path(model).is_dir() or all((folder / s).exists() for s in {*listed.values()} or {SINGLE}):
+        return Checkpoint(str(folder)).headers()
+    from huggingface_hub import get_safetensors_metadata
+
+    try:
+        files = get_safetensors_metadata(model, revision=folder.name).files_metadata.values()
+    except Exception as error:  # The hub's errors come from several HTTP libraries.
+        raise InputError(
+            f"cannot read the tensor headers of {model} ({first_line(error)}); download it, and "
+            "give its folder"
+        ) from error
+    return {n: Header(t.dtype, tuple(t.shape)) for f in files for n, t in f.tensors.items()}

@@ -7,6 +7,7 @@ from typing import Any
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.files.tokens import spell_out
 
+TAGS = {kind: f"<|vision_start|><|{kind}_pad|><|vision_end|>" for kind in ("image", "video")}
 _START, _END, _EMBEDDING = "<|im_start|>", "<|im_end|>", "<embedding>"
 _MEDIA = re.compile(r"<\|vision_start\|><\|(image|video)_pad\|><\|vision_end\|>")
 _TURN_MARKS = re.compile(r"<\|im_start\|>(system|user|assistant)?|<\|im_end\|>")
@@ -37,12 +38,11 @@ class WeMMPrompt:
             for index, piece in enumerate(_MEDIA.split(text))
             if piece
         ]
-        content = parts if _MEDIA.search(text) else text
-        return self._tokenizer.apply_chat_template(
-            [{"role": "user", "content": content}], chat_template=self._template, tokenize=False
-        )
+        return self._render(user=parts if _MEDIA.search(text) else text)
 
-    def encode(self, turn: str, has_media: bool, limit: int | None, keep_end: bool) -> list[int]:
+    def encode(
+        self, turn: str, has_media: bool, limit: int | None, keep_end: bool, instruction: object
+    ) -> list[int]:
         """Tokenize a turn. Past `limit`, cut its text, from the start if `keep_end`."""
         turn = turn.rstrip()
         while turn.endswith(_EMBEDDING):
@@ -57,17 +57,30 @@ class WeMMPrompt:
         ids = spell_out(self._tokenizer, self._encode(turn.removesuffix(_END)), {self._embedding})
         if not has_media and not self._media.isdisjoint(ids):
             raise InputError("the text holds an image or video placeholder, but no image or video")
-        if limit is not None and len(ids) + 2 > limit:
+        lead = [] if instruction in (None, "") else self._system_turn(instruction)
+        if limit is not None and (room := limit - len(lead) - 2) < len(ids):
             if has_media:
                 raise InputError("an input with media cannot be truncated; shorten its text")
-            ids = self._cut(ids, turn, limit - 2, keep_end)
-        return [*ids, self._end, self._embedding]
+            role = len(self._encode(turn[: turn.find("\n") + 1]))
+            if room <= role:
+                least = len(lead) + role + 3
+                raise InputError(f"truncation leaves no text; allow at least {least} tokens")
+            ids = ids[:role] + ids[role - room :] if keep_end else ids[:room]
+        return [*lead, *ids, self._end, self._embedding]
 
-    def _cut(self, ids: list[int], turn: str, room: int, keep_end: bool) -> list[int]:
-        role = len(self._encode(turn[: turn.find("\n") + 1]))
-        if room <= role:
-            raise InputError(f"truncation leaves no text; allow at least {role + 3} tokens")
-        return ids[:role] + ids[role - room :] if keep_end else ids[:room]
+    def _system_turn(self, instruction: object) -> list[int]:
+        if not isinstance(instruction, str):
+            raise InputError(f"instruction must be a string, not a {type(instruction).__name__}")
+        lead = self._render(system=instruction, user=".").removesuffix(self._render(user="."))
+        if instruction.strip() not in lead or lead.rstrip().endswith(_EMBEDDING):
+            raise InputError("this WeMM's template has no system turn; drop the instruction")
+        return spell_out(self._tokenizer, self._encode(lead), {self._embedding, *self._media})
+
+    def _render(self, **turns: object) -> str:
+        messages = [{"role": role, "content": content} for role, content in turns.items()]
+        return self._tokenizer.apply_chat_template(
+            messages, chat_template=self._template, tokenize=False
+        )
 
     def _encode(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=False)

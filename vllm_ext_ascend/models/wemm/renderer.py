@@ -1,5 +1,6 @@
 """Give every route, online and offline, WeMM's input format. All of them tokenize here."""
 
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +13,9 @@ from vllm.utils.async_utils import make_async
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.models.wemm import TEMPLATE_FILE
 from vllm_ext_ascend.models.wemm.prompt import WeMMPrompt
+
+# Of the input that this thread is rendering.
+INSTRUCTION: ContextVar[object] = ContextVar("instruction", default=None)
 
 
 class WeMMRenderer(HfRenderer):
@@ -49,7 +53,8 @@ class WeMMRenderer(HfRenderer):
         ids = prompt.get("prompt_token_ids")
         turn = self._prompt.as_turn(prompt["prompt"] if ids is None else self._prompt.text_of(ids))
         keep_end = (params.truncation_side or self.tokenizer.truncation_side) == "left"
-        ids = self._prompt.encode(turn, bool(prompt.get("multi_modal_data")), limit, keep_end)
+        has_media = bool(prompt.get("multi_modal_data"))
+        ids = self._prompt.encode(turn, has_media, limit, keep_end, INSTRUCTION.get())
         framed = {**prompt, "prompt": turn, "prompt_token_ids": ids}
         return params.apply_post_tokenization(self.tokenizer, framed)
 

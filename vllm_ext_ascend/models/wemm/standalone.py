@@ -1,15 +1,21 @@
 """WeMM for Transformers, on the same kernels. It imports no vLLM."""
 
+import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
+from PIL import Image
 from torch.nn import functional
+from tqdm.auto import tqdm
 from transformers import Qwen3_5Config, Qwen3_5Model, Qwen3_5PreTrainedModel
 
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.files.shards import Checkpoint
+from vllm_ext_ascend.models import wemm
+from vllm_ext_ascend.models.wemm.inputs import Inputs
 from vllm_ext_ascend.models.wemm.loading import load_checkpoint
 
 
@@ -47,15 +53,59 @@ class WeMMEmbedding(Qwen3_5PreTrainedModel):
         with torch.device("meta"):
             self = cls(config)
         load_checkpoint(self, checkpoint)
-        # The rotary tables are computed, not stored, so they are built again off the meta device.
-        text, vision = self.model.language_model, self.model.visual
-        text.rotary_emb = type(text.rotary_emb)(config.text_config)
-        vision.rotary_pos_emb = type(vision.rotary_pos_emb)(vision.rotary_pos_emb.dim)
+        self.config.name_or_path = checkpoint.folder.absolute()
+        for rotary in self._rotaries():  # Their tables are computed, not stored.
+            self._init_weights(rotary.to_empty(device="cpu"))
         return self.requires_grad_(False).to(device_map, dtype).eval()
+
+    @functools.cached_property
+    def inputs(self) -> Inputs:
+        limit = self.config.text_config.max_position_embeddings
+        return Inputs(Path(self.config.name_or_path), limit)
+
+    def encode(
+        self,
+        inputs: Any,
+        batch_size: int = 16,
+        dimensions: int | None = None,
+        *,
+        instruction: str | None = None,
+        show_progress_bar: bool = True,
+    ) -> torch.Tensor:
+        """Return the vectors that the server would: float32, of unit length, in order, on the CPU.
+
+        Each input is a string, or a dict with any of `text`, `image` and `video`. One input that
+        is not in a list gives one vector.
+        """
+        width = self.config.text_config.hidden_size
+        allowed = getattr(self.config, "matryoshka_dimensions", None) or wemm.dimensions(width)
+        if dimensions is not None and dimensions not in allowed:
+            raise InputError(f"dimensions is {dimensions!r}, but must be one of {allowed}")
+        if not isinstance(batch_size, int) or batch_size < 1:
+            raise InputError(f"batch_size is {batch_size!r}, but must be a positive integer")
+        alone = isinstance(inputs, str | Mapping | Image.Image | os.PathLike)
+        checked = [
+            self.inputs.check(given, f"inputs[{index}]", instruction)
+            for index, given in enumerate([inputs] if alone else inputs)
+        ]
+        # Like sizes share a batch, to save padding. The largest go first, in case memory runs out.
+        order = sorted(range(len(checked)), key=lambda index: checked[index].size(), reverse=True)
+        vectors = torch.empty(len(checked), dimensions or width, dtype=torch.float32, device="cpu")
+        hidden = alone or not show_progress_bar
+        with tqdm(total=len(order), desc="Encoding", unit=" inputs", disable=hidden) as progress:
+            for start in range(0, len(order), batch_size):
+                batch = order[start : start + batch_size]
+                whole = self.embedding(**self.inputs.collate([checked[index] for index in batch]))
+                vectors[batch] = functional.normalize(whole[:, :dimensions], dim=-1).cpu()
+                progress.update(len(batch))
+        return vectors[0] if alone else vectors
+
+    def _rotaries(self) -> tuple[Any, Any]:
+        return self.model.language_model.rotary_emb, self.model.visual.rotary_pos_emb
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         """Keep the rotary frequencies in float32: rounded, they misplace late tokens."""
-        rotaries = (self.model.language_model.rotary_emb, self.model.visual.rotary_pos_emb)
+        rotaries = self._rotaries()
         exact = [rotary.inv_freq for rotary in rotaries]
         super()._apply(fn, recurse)
         for rotary, frequencies in zip(rotaries, exact, strict=True):

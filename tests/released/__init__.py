@@ -1,0 +1,14 @@
+"""Files that the first release (9fb4a0a) wrote, and the answers that it gave.
+
+| File | Made by |
+|---|---|
+| `dense/` | Transformers: a random tied Llama |
+| `quantized/` | `quantize dense` |
+| `head.safetensors` | `head quantized --labels A B C` |
+| `draft_vocab.safetensors` | `draft-vocab dense LICENSE --size 100` |
+| `answers.json` | Its engine and its server, in float32 on a CPU |
+"""
+
+from pathlib import Path
+
+RELEASED = Path(__file__).parent

@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import Any
 
+from vllm_ext_ascend.patching import after_import
+
 __version__ = "0.1.0"
 _HOMES = {
     "Decider": "decisions.decider",
@@ -22,3 +24,9 @@ def __getattr__(name: str) -> Any:
     if name in _HOMES:
         return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+after_import(
+    "transformers.quantizers.auto",
+    lambda _: import_module(f"{__name__}.layers.transformers_quantizer"),
+)

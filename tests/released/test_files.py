@@ -34,6 +34,10 @@ def test_checkpoint(quantized):
 
 
 def test_head_file_by_the_published_launch_line(quantized, tmp_path):
+    # A reply now begins as the template writes one. Like Qwen3's, this one writes it both ways.
+    template = quantized / "chat_template.jinja"
+    thought = "{{ '<think></think>' if m.role == 'assistant' }}{{ m.content }}"
+    template.write_text(template.read_text().replace("{{ m.content }}", thought))
     env = {"VLLM_PLUGINS": "jev_linear", "JEV_LINEAR_HEAD": "head.safetensors"}
     flags = ["--dtype", "float32", "--quantization", "fp8_int4"]
     with forked_server(quantized, tmp_path / "log", *flags, plain=True, env=env) as url:

@@ -111,7 +111,7 @@ def test_bad_input(model, ids, mask, message):
 FC = "model.visual.blocks.1.mlp.linear_fc1"
 DAMAGE = {
     f"{FC}.bias is missing": lambda t: t.pop(f"{FC}.bias"),
-    f"{FC}.zeros is unknown": lambda t: t.update({f"{FC}.zeros": torch.zeros(3)}),
+    f"{FC}.zeros is surplus": lambda t: t.update({f"{FC}.zeros": torch.zeros(3)}),
     f"{FC}.weight_scale.*group size of 64": lambda t: t.update(
         {f"{FC}.weight_scale": t[f"{FC}.weight_scale"][:, :1]}
     ),

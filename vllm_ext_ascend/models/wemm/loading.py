@@ -1,57 +1,39 @@
 """Fill a Transformers model, built on the meta device, from a checkpoint."""
 
-import torch
 from torch import nn
 
+from vllm_ext_ascend.constants import METHOD
 from vllm_ext_ascend.errors import InputError
+from vllm_ext_ascend.files.loading import load_checked, require_exactly
 from vllm_ext_ascend.files.shards import Checkpoint
-from vllm_ext_ascend.files.values import check_values
-from vllm_ext_ascend.models.wemm.layers import CompressedEmbedding, CompressedLinear
-from vllm_ext_ascend.weights.fp8_int4 import (
-    Kind,
-    Module,
-    check_quantization_config,
-    declared_quantization,
-    is_compressed,
-    read_layout,
-)
+from vllm_ext_ascend.layers.transformers_modules import quantized
+from vllm_ext_ascend.weights.fp8_int4 import Fp8Int4, declared_quantization, is_compressed
 
 _UNUSED = ("lm_head.", "mtp.")
-_RESTORE = "restore the checkpoint, or use the config.json that belongs to it"
 
 
 def load_checkpoint(model: nn.Module, checkpoint: Checkpoint) -> None:
-    check_quantization_config(declared_quantization(checkpoint.config) or {})
+    """The published checkpoint declares no quantization, so Transformers would use no quantizer."""
+    declared = declared_quantization(checkpoint.config) or {}
     headers = {n: h for n, h in checkpoint.headers().items() if not n.startswith(_UNUSED)}
-    quantized = any(is_compressed(name, header) for name, header in headers.items())
-    layout = read_layout(headers) if quantized else {}
+    if (method := declared.get("quant_method", METHOD)) != METHOD and (
+        any(name.endswith((".weight_packed", ".qweight")) for name in headers)
+        or any(header.dtype == "I8" for header in headers.values())
+    ):
+        raise InputError(
+            f"WeMMEmbedding loads dense and {METHOD} weights, not {method}; serve this checkpoint "
+            "with vLLM, or quantize without --scheme"
+        )
+    layout = Fp8Int4(declared)
+    compressed = any(is_compressed(name, header) for name, header in headers.items())
+    modules = layout.read(headers) if compressed else {}
     shapes = {name: header.shape for name, header in headers.items()}
-    for name, module in layout.items():
+    for name, module in modules.items():
         shapes[f"{name}.weight"] = (module.rows, module.columns)
         del shapes[f"{name}.weight_scale"]
-    _check_shapes(shapes, {name: tuple(p.shape) for name, p in model.named_parameters()})
-    tensors = {name: checkpoint.read(name).clone() for name in headers}
-    for name, tensor in tensors.items():
-        check_values(name, tensor)
-    for name, module in layout.items():
-        model.set_submodule(name, _compress(model.get_submodule(name), module, tensors))
+    require_exactly({name: p.shape for name, p in model.named_parameters()}, shapes)
+    tensors = load_checked(dict, ((n, t.clone()) for n, t in checkpoint.read_many(headers)))
+    for name in modules:
+        stored = tensors[f"{name}.weight"], tensors[f"{name}.weight_scale"]
+        model.set_submodule(name, quantized(name, model.get_submodule(name), *stored))
     model.load_state_dict(tensors, assign=True)
-
-
-def _check_shapes(found: dict[str, tuple[int, ...]], needed: dict[str, tuple[int, ...]]) -> None:
-    for name in {**found, **needed}:
-        if name not in needed:
-            raise InputError(f"{name} is unknown to the model; {_RESTORE}")
-        if name not in found:
-            raise InputError(f"{name} is missing; {_RESTORE}")
-        if found[name] != needed[name]:
-            raise InputError(f"{name} holds {found[name]} weights, not {needed[name]}; {_RESTORE}")
-
-
-def _compress(dense: nn.Module, module: Module, tensors: dict[str, torch.Tensor]) -> nn.Module:
-    stored = tensors[f"{module.name}.weight"], tensors[f"{module.name}.weight_scale"]
-    if isinstance(dense, nn.Linear):
-        return CompressedLinear(module.kind, *stored, dense.bias)
-    if module.kind is not Kind.FP8_EMBEDDING or not module.name.endswith("embed_tokens"):
-        raise InputError(f"{module.name}.weight cannot be an {module.kind.value}; {_RESTORE}")
-    return CompressedEmbedding(module.kind, *stored)

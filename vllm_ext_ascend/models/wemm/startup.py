@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from vllm_ext_ascend.constants import METHOD
+from vllm_ext_ascend.constants import LOADER, METHOD
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.models.wemm import ARCHITECTURE, BACKBONE, dimensions, is_wemm
 
@@ -16,7 +16,7 @@ def _applies(model: "ModelConfig | None") -> bool:
     return (
         model is not None
         and is_wemm(vars(model.hf_config))
-        and (model.quantization in (METHOD, "ext_ascend") or model.architecture == ARCHITECTURE)
+        and (model.quantization in (METHOD, LOADER) or model.architecture == ARCHITECTURE)
     )
 
 

@@ -10,15 +10,13 @@ import requests
 import torch
 import transformers
 from torch.nn import functional
-from vllm_ext_ascend.ops.reference import decode_fp8, decode_int4
 
+from benchmarks.calibration import decoded
 from benchmarks.questions import MODEL, Question, load_questions
 from benchmarks.timing import default_device, describe, print_table
 from examples.server import COMMAND, serving
 from vllm_ext_ascend.decisions.prompt import ChatPrompt, user_text
-from vllm_ext_ascend.files.shards import Checkpoint
 from vllm_ext_ascend.quantizer.convert import quantize
-from vllm_ext_ascend.weights.fp8_int4 import Kind, read_layout
 
 PROSE = Path(__file__).parent.parent / "LICENSE"
 
@@ -46,11 +44,7 @@ def fidelity(folder: Path) -> Iterator[list[object]]:
     """Compare in float32 through Transformers, so that only the weights differ."""
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     original = logits(model)
-    checkpoint = Checkpoint(str(folder))
-    for name, module in read_layout(checkpoint.headers()).items():
-        decode = decode_int4 if module.kind is Kind.INT4 else decode_fp8
-        weight, scale = checkpoint.read(f"{name}.weight"), checkpoint.read(f"{name}.weight_scale")
-        model.get_parameter(f"{name}.weight").copy_(decode(weight.view(torch.uint8), scale))
+    model.load_state_dict(decoded(folder), strict=False)
     for name, ours in logits(model).items():
         pair = (ours.log_softmax(-1), original[name].log_softmax(-1))
         divergence = functional.kl_div(*pair, log_target=True, reduction="batchmean")

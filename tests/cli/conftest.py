@@ -4,6 +4,8 @@ import pytest
 
 from vllm_ext_ascend.cli import main
 
+BARS = ("Quantizing", "Calibrating")
+
 
 @pytest.fixture
 def cli(capsys):
@@ -16,7 +18,7 @@ def cli(capsys):
         assert bool(status) == fails, err
         if not fails:
             return out
-        (line,) = [line for line in err.splitlines() if line and "Quantizing" not in line]
+        (line,) = [line for line in err.splitlines() if line and not line.startswith(BARS)]
         assert line.startswith("error: ")
         return line
 

@@ -1,6 +1,7 @@
 """Write a quantized checkpoint from a dense one, a shard at a time."""
 
 import math
+import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -11,14 +12,15 @@ from tqdm import tqdm
 from vllm_ext_ascend.constants import METHOD
 from vllm_ext_ascend.files.disk import refuse_existing, staged, write_json
 from vllm_ext_ascend.files.shards import INDEX
+from vllm_ext_ascend.quantizer.calibration import Calibrated
 from vllm_ext_ascend.quantizer.experts import Matrix
 from vllm_ext_ascend.quantizer.plan import Target, plan
-from vllm_ext_ascend.quantizer.recipe import Recipe
+from vllm_ext_ascend.quantizer.recipe import Calibration, Recipe
 from vllm_ext_ascend.quantizer.report import Report
 from vllm_ext_ascend.quantizer.rounding import round_matrix
 from vllm_ext_ascend.quantizer.side_files import SideFiles
 from vllm_ext_ascend.quantizer.source import Source
-from vllm_ext_ascend.quantizer.writers import CompressedTensors, Fp8Int4
+from vllm_ext_ascend.quantizer.writers import WEIGHTS_KEY, CompressedTensors, Fp8Int4
 
 
 def quantize(
@@ -29,6 +31,7 @@ def quantize(
     *,
     scheme: str = METHOD,
     group_size: int | None = None,
+    calibration: Calibration | None = None,
 ) -> Report:
     recipe = Recipe(scheme, group_size, keep)
     refuse_existing(output)
@@ -41,26 +44,35 @@ def quantize(
         else CompressedTensors(source, targets, scheme == "w8a8")
     )
     report = Report(scheme)
+    if isinstance(writer, CompressedTensors) and not writer.loads_in_transformers():
+        report.caveat = "vLLM serves it, but Transformers 5.14 cannot load all of its layers."
 
     def convert(name: str) -> dict[str, torch.Tensor]:
         tensor = source.read(name)
         tensors = {}
         for matrix in filter(targets.__contains__, source.matrices_in[name]):
             original, target = matrix.cut_from(tensor), targets[matrix]
-            weight = round_matrix(original, target.scheme, target.dtype, target.one_scale)
+            weight = calibrated.get(matrix) or round_matrix(
+                original, target.scheme, target.dtype, target.one_scale
+            )
             report.add(matrix, target, original, weight)
             tensors |= writer.tensors(matrix, weight)
         return tensors or {name: tensor}
 
     with staged(output) as stage:
         stage.mkdir()
-        _write_shards(source, convert, stage, report)
+        with tempfile.TemporaryDirectory(dir=stage) as scratch:
+            calibrated = Calibrated(targets, Path(scratch))
+            if calibration:
+                report.calibration_tokens = tokens = calibrated.run(source, calibration)
+                report.notes += [calibration.corpus.summary(), *calibrated.remarks(tokens)]
+            _write_shards(source, convert, stage, report)
         side_files.copy_to(stage)
         card = next((name for name in side_files.copied if name.lower() == "readme.md"), None)
         report.note_in_card(stage / (card or "README.md"), model)
         # Last, so that not even the staging folder of a killed run looks like a model.
-        config = side_files.config | {"quantization_config": writer.config()}
-        write_json(stage / "config.json", config)
+        side_files.config.pop(WEIGHTS_KEY, None)
+        write_json(stage / "config.json", side_files.config | writer.config())
     report.notes += _remarks(source, targets, scheme, side_files.left_out)
     return report
 
@@ -115,11 +127,3 @@ def _remarks(
             f"{dense:.0%} of the weights stay dense: heads, tables, and whatever is kept or is no "
             "linear layer that vLLM can compress."
         )
-    if scheme != METHOD and any(matrix in targets for matrix in experts):
-        family = source.family
-        patterns = [p for c in (family.converters if family else ()) for p in c.source_patterns]
-        if scheme == "w8a8" or not any("experts.*." in pattern for pattern in patterns):
-            yield (
-                f"vLLM serves these experts, but Transformers 5.14 has no loader for this "
-                f"family's in {scheme}."
-            )

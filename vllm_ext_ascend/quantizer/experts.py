@@ -54,8 +54,7 @@ def find_matrices(headers: Mapping[str, Header], family: Family | None) -> list[
             if match := _FUSED.fullmatch(path or name):
                 parent = re.sub(r"(\.experts)?\.\w+$", "", name.removesuffix(".weight"))
                 fused[f"{parent}.experts"][match[2]] = name
-    patterns = [p for c in (family.converters if family else ()) for p in c.source_patterns]
-    numbered = any(".w1." in pattern for pattern in patterns)
+    numbered = family and any(".w1." in pattern for pattern in family.merged)
     leaves = ("w1", "w3", "w2") if numbered else ("gate_proj", "up_proj", "down_proj")
     for block, names in fused.items():
         # Experts with biases (gpt-oss) interleave their rows, and no loader takes them one by one.
@@ -99,11 +98,8 @@ def check_experts(matrices: Iterable[Matrix], family: Family | None, declared: i
     counts = {block: _count(held.values(), family) for block, held in found.items()}
     # A drafter's layer, which Transformers does not build, has as many as the others.
     usual = max(counts.values(), default=0) or declared
+    leaves = sorted({leaf for held in found.values() for _, leaf in held})
     for block, held in found.items():
-        leaves = sorted({leaf for _, leaf in held})
-        for pair in (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")):
-            if pair[0] in leaves or any((0, pair[0]) in other for other in found.values()):
-                leaves = list(pair) if set(leaves) <= set(pair) else leaves
         for number in range(counts[block] or usual or max(held)[0] + 1):
             for leaf in leaves:
                 if (number, leaf) not in held:

@@ -23,7 +23,9 @@ class Family:
         self.state: dict[str, torch.Tensor] = model.state_dict()
         transforms = get_model_conversion_mapping(model)
         self._renamings = [t for t in transforms if isinstance(t, WeightRenaming)]
-        self.converters = [t for t in transforms if isinstance(t, WeightConverter)]
+        self._converters = [t for t in transforms if isinstance(t, WeightConverter)]
+        # Patterns of the tensors that it merges or rearranges as it loads them.
+        self.merged = [pattern for each in self._converters for pattern in each.source_patterns]
         self._paths: dict[str, tuple[str | None, bool]] = {}
         self.text = model.config.get_text_config()
         self._parts = {
@@ -59,7 +61,7 @@ class Family:
         if name not in self._paths:
             prefix = self.model.base_model_prefix
             path, converted = rename_source_key(
-                name, self._renamings, self.converters, prefix, self.state
+                name, self._renamings, self._converters, prefix, self.state
             )
             if path not in self.state:
                 path, converted = name, None

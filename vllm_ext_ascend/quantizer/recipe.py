@@ -1,10 +1,12 @@
 """What `quantize` was asked for. It needs no torch, so that a wrong option is refused at once."""
 
+import argparse
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from vllm_ext_ascend.constants import GROUP_SIZE, METHOD
 from vllm_ext_ascend.errors import InputError
+from vllm_ext_ascend.files.corpus import Corpus
 from vllm_ext_ascend.weights.scheme import GROUPS
 
 SCHEMES = (METHOD, "w4a16", "w8a16", "w8a8")
@@ -37,3 +39,17 @@ class Recipe:
         if self.group_size:
             return (self.group_size,)
         return (128, 64, 32) if self.scheme == "w4a16" else ()
+
+
+@dataclass(frozen=True)
+class Calibration:
+    corpus: Corpus
+    tokens: int = 64 * 512
+    device: str | None = None  # By default the accelerator, if there is one.
+
+
+def token_count(text: str) -> int:
+    digits = text.replace(",", "").replace("_", "")
+    if not digits.isdecimal() or int(digits) < 2:
+        raise argparse.ArgumentTypeError(f"give a whole number from 2, not {text}")
+    return int(digits)

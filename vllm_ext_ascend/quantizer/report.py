@@ -12,7 +12,7 @@ import torch
 from vllm_ext_ascend.constants import METHOD
 from vllm_ext_ascend.quantizer.experts import Matrix
 from vllm_ext_ascend.quantizer.plan import Target
-from vllm_ext_ascend.quantizer.rounding import BLOCK
+from vllm_ext_ascend.quantizer.rounding import row_blocks
 from vllm_ext_ascend.weights.weight import QuantizedWeight
 
 
@@ -25,16 +25,16 @@ class Report:
     bytes_after: int = 0
     errors: dict[str, dict[str, float]] = field(default_factory=lambda: defaultdict(dict))
     calibration_tokens: int = 0
+    caveat: str = ""
     notes: list[str] = field(default_factory=list)
 
     def add(
         self, matrix: Matrix, target: Target, original: torch.Tensor, weight: QuantizedWeight
     ) -> None:
         lost = whole = 0.0
-        step = max(BLOCK // matrix.columns, 1)
-        for start in range(0, matrix.rows, step):
-            block = original[start : start + step].float()
-            lost += float(weight[start : start + step].dequantize().sub_(block).square_().sum())
+        for at in row_blocks(original):
+            block = original[at].float()
+            lost += float(weight[at].dequantize().sub_(block).square_().sum())
             whole += float(block.square().sum())
         if self.scheme != METHOD:
             kind = f"{target.scheme} {'expert matrix' if matrix.expert else 'linear'}"
@@ -51,7 +51,7 @@ class Report:
                 f"{len(errors):5} × {kind}: mean relative error "
                 f"{statistics.mean(errors.values()):.4f}, worst {errors[worst]:.4f} ({worst})"
             )
-        yield from self.notes
+        yield from filter(None, [*self.notes, self.caveat])
 
     def note_in_card(self, card: Path, model: str) -> None:
         """Put the scheme at the top of the model card, below its metadata."""
@@ -62,7 +62,8 @@ class Report:
         method = f"Calibrated (GPTQ) on {tokens:,} tokens" if tokens else "Not calibrated"
         note = (
             f"> `{name}`, quantized by vllm-ext-ascend to `{self.scheme}`, {layout}: {kinds}. "
-            f"{method}. Any figures below are the original's.\n\n"
+            f"{method}. {self.caveat}{' ' * bool(self.caveat)}Any figures below are the original's."
+            "\n\n"
         )
         lines = card.read_bytes().splitlines(keepends=True) if card.exists() else []
         fences = [n for n, line in enumerate(lines) if line.strip(b"\xef\xbb\xbf \r\n") == b"---"]

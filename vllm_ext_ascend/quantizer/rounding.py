@@ -7,13 +7,14 @@ from vllm_ext_ascend.weights.packing import pack_nibbles
 from vllm_ext_ascend.weights.scheme import Scheme
 from vllm_ext_ascend.weights.weight import QuantizedWeight
 
-# Weights rounded at once: few enough for the scale search to stay in cache.
-BLOCK = 2**17
+# Weights rounded at once: on a CPU, few enough for the scale search to stay in cache.
+_CPU_BLOCK, _DEVICE_BLOCK = 2**17, 2**24
 _FP8_MAX = 448.0
 # Where the search puts a group's largest weight. The range is -8 to 7, and scales are signed, so
 # the wider negative side serves peaks of either sign; beyond it the peak is clipped.
-_SMALL_GROUP_LEVELS = (*(-step / 4 for step in range(25, 37)), 6.0, 6.4, 6.8, 7.2, 7.6)
-_LEVELS = (-7.0, -7.4, -7.8, -8.2, -8.6, -9.0)
+_FINE_LEVELS = (*(-step / 4 for step in range(25, 37)), 6.0, 6.4, 6.8, 7.2, 7.6)
+# Without calibration, clipping more lowers the weights' error but raises the model's.
+_LEVELS = (-7.0, -7.25, -7.5, -7.75, -8.0, -8.25)
 
 
 def round_matrix(
@@ -29,16 +30,9 @@ def round_matrix(
     rows, columns = matrix.shape
     kind = torch.int8 if scheme.bits == 8 and not scheme.fp8 else torch.uint8
     codes = matrix.new_empty(rows, columns * scheme.bits // 8, dtype=kind)
-    scales = matrix.new_empty(rows, scheme.groups(columns), dtype=dtype)
-    if one_scale:
-        scales[:] = find_scales(torch.stack(matrix.aminmax())[None].float(), scheme)
-    step = max(BLOCK // columns, 1)
-    for start in range(0, rows, step):
-        at = slice(start, start + step)
-        block = matrix[at].float()
-        if not one_scale:
-            scales[at] = find_scales(block, scheme)
-        groups = block.unflatten(1, (scales.shape[1], -1))
+    scales = find_scales(matrix, scheme, dtype, one_scale)
+    for at in row_blocks(matrix):
+        groups = matrix[at].float().unflatten(1, (scales.shape[1], -1))
         ratios = groups / divisors(scales[at].float())[..., None]
         codes[at] = pack(nearest(ratios, scheme).flatten(1), scheme)
     return QuantizedWeight(scheme, codes, scales)
@@ -49,20 +43,36 @@ def to_int4(matrix: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return weight.codes, weight.scales
 
 
+def row_blocks(matrix: torch.Tensor) -> list[slice]:
+    step = max((_CPU_BLOCK if matrix.is_cpu else _DEVICE_BLOCK) // matrix.shape[1], 1)
+    return [slice(start, start + step) for start in range(0, len(matrix), step)]
+
+
 def find_scales(
-    matrix: torch.Tensor, scheme: Scheme, importance: torch.Tensor | None = None
+    matrix: torch.Tensor,
+    scheme: Scheme,
+    dtype: torch.dtype,
+    one_scale: bool = False,
+    importance: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Return (rows, groups) scales. An int4 group's error is weighted by column `importance`."""
     rows, columns = matrix.shape
     size = scheme.group or columns
     if scheme.bits == 8:
-        return matrix.reshape(rows, -1, size).abs().amax(-1) / (_FP8_MAX if scheme.fp8 else 127)
-    # One group a column, so that sums over a group vectorise.
-    groups = matrix.reshape(-1, size).T.contiguous()
-    if importance is not None:
-        importance = importance.view(-1, size).T.repeat(1, rows)
-    levels = _SMALL_GROUP_LEVELS if size <= GROUP_SIZE or importance is not None else _LEVELS
-    return _search(groups, levels, importance).view(rows, -1)
+        groups = matrix.unflatten(1, (-1, size))
+        largest = torch.maximum(groups.amax(-1), -groups.amin(-1)).float()
+        if one_scale:
+            largest = largest.max().repeat(rows, 1)
+        return (largest / (_FP8_MAX if scheme.fp8 else 127)).to(dtype)
+    levels = _FINE_LEVELS if size <= GROUP_SIZE or importance is not None else _LEVELS
+    scales = matrix.new_empty(rows, columns // size, dtype=dtype)
+    for at in row_blocks(matrix):
+        block = matrix[at]
+        # One group a column, so that sums over a group vectorise.
+        groups = block.reshape(-1, size).float().T.contiguous()
+        weights = None if importance is None else importance.view(-1, size).T.repeat(1, len(block))
+        scales[at] = _search(groups, levels, weights).view(len(block), -1)
+    return scales
 
 
 def _search(

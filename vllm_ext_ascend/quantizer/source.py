@@ -32,8 +32,7 @@ class Source:
             )
         if self.config.get("model_type") in _TRANSPOSED_MODELS:
             raise InputError(f"{model} stores its matrices transposed, which no scheme can hold")
-        if not (self.folder / INDEX).exists():
-            checkpoint.shards = _own_shards(checkpoint.shards)
+        checkpoint.shards = own_shards(checkpoint)
         self.headers = checkpoint.headers()
         for name, header in self.headers.items():
             if is_compressed(name, header) or name.endswith((".qweight", ".weight_packed", ".SCB")):
@@ -97,8 +96,11 @@ class Source:
         return None
 
 
-def _own_shards(shards: list[str]) -> list[str]:
+def own_shards(checkpoint: Checkpoint) -> list[str]:
     """Of a folder with no index, leave out second copies such as `consolidated.safetensors`."""
+    shards = checkpoint.shards
+    if (checkpoint.folder / INDEX).exists():
+        return shards
     for shard in shards:
         if match := re.fullmatch(r"model-(\d+)-of-(\d+)\.safetensors", shard):
             numbers = range(1, int(match[2]) + 1)

@@ -1,8 +1,8 @@
-"""The tensors and the `quantization_config` of each layout that `quantize` writes."""
+"""The tensors and the config keys of each layout that `quantize` writes."""
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,6 +13,10 @@ from vllm_ext_ascend.quantizer.source import Source
 from vllm_ext_ascend.weights.fp8_int4 import QUANTIZATION_CONFIG
 from vllm_ext_ascend.weights.scheme import Scheme
 from vllm_ext_ascend.weights.weight import QuantizedWeight
+
+WEIGHTS_KEY = "transformers_weights"
+_DECODER_MLP = re.compile(r"(?!.*(vis|audio)).*layers\.\d+\.mlp\.\w+")
+_EXPERTS = r"re:.*\.experts\.\d+\..*"
 
 
 class Fp8Int4:
@@ -25,7 +29,13 @@ class Fp8Int4:
         return {matrix.tensor: codes, f"{matrix.tensor}_scale": scales}
 
     def config(self) -> dict[str, Any]:
-        return QUANTIZATION_CONFIG
+        config: dict[str, Any] = {"quantization_config": QUANTIZATION_CONFIG}
+        # Without the plugin, Transformers would skip the scales. The shape of an int4 layer stops
+        # it; where the decoder may have none, the name of a file that does not exist does.
+        int4 = (matrix.module for matrix, t in self.targets.items() if t.scheme.bits == 4)
+        if not any(_DECODER_MLP.fullmatch(module) for module in int4):
+            config[WEIGHTS_KEY] = "import-vllm_ext_ascend-before-loading.safetensors"
+        return config
 
 
 class CompressedTensors:
@@ -38,7 +48,7 @@ class CompressedTensors:
         self.format = "int-quantized" if int8_activations else "pack-quantized"
 
     def tensors(self, matrix: Matrix, weight: QuantizedWeight) -> dict[str, torch.Tensor]:
-        name = f"{matrix.module}.weight"
+        name = f"{self._stored_as(matrix)}.weight"
         # Other tools divide by a scale.
         scales = weight.scales.masked_fill(
             weight.scales == 0, torch.finfo(weight.scales.dtype).tiny
@@ -53,6 +63,9 @@ class CompressedTensors:
         }
 
     def config(self) -> dict[str, Any]:
+        return {"quantization_config": self._quantization_config()}
+
+    def _quantization_config(self) -> dict[str, Any]:
         linears: dict[Scheme, list[Matrix]] = defaultdict(list)
         experts: dict[Scheme, dict[str, None]] = defaultdict(dict)
         for matrix, target in self.targets.items():
@@ -61,15 +74,12 @@ class CompressedTensors:
             else:
                 linears[target.scheme].append(matrix)
         # Transformers takes the scheme of all experts from the first group.
-        groups = {scheme: list(patterns) for scheme, patterns in experts.items()}
-        usual = max(
-            linears, key=lambda scheme: len(linears[scheme]), default=next(iter(groups), None)
-        )
-        for scheme, matrices in linears.items():
-            names = [name for matrix in matrices for name in self._names(matrix)]
+        groups = {s: list(each) if len(experts) > 1 else [_EXPERTS] for s, each in experts.items()}
+        *others, usual = sorted(linears, key=lambda scheme: len(linears[scheme])) or groups
+        for scheme in others:
+            names = [name for matrix in linears[scheme] for name in self._names(matrix)]
             groups[scheme] = groups.get(scheme, []) + names
-        if usual:
-            groups[usual] = ["Linear"]
+        groups[usual] = ["Linear"]
         return {
             "quant_method": "compressed-tensors",
             "format": self.format,
@@ -92,36 +102,58 @@ class CompressedTensors:
             "input_activations": activations if self.int8_activations else None,
         }
 
+    def loads_in_transformers(self) -> bool:
+        """Its 5.14 unpacks experts of one packed scheme, and renames no other packed module."""
+        if (family := self.source.family) is None:
+            return True
+        built = [m for m in self.source.matrices if family.locate(m.tensor)[0]]
+        for matrix in built:
+            renamed = not self._path(matrix).endswith(self._stored_as(matrix))
+            if renamed and matrix in self.targets and not matrix.expert:
+                return False
+        experts = {self.targets.get(matrix) for matrix in built if matrix.expert}
+        if experts <= {None}:
+            return not any(matrix.expert and matrix.first_row is None for matrix in built)
+        merges = any("experts.*." in pattern for pattern in family.merged)
+        return merges and len(experts) == 1 and not self.int8_activations
+
+    def _path(self, matrix: Matrix) -> str:
+        family = self.source.family
+        return ((family and family.locate(matrix.tensor)[0]) or matrix.tensor).removesuffix(
+            ".weight"
+        )
+
+    def _stored_as(self, matrix: Matrix) -> str:
+        """vLLM takes a vision model's old and new names; Transformers 5.14 unpacks only the new."""
+        path = self._path(matrix)
+        modern = "vision_config" in self.source.config and path.startswith("model.language_model.")
+        return path if modern and not matrix.expert else matrix.module
+
     def _names(self, matrix: Matrix) -> list[str]:
         """vLLM looks a module up by the checkpoint's name, and Transformers by its own."""
-        family = self.source.family
-        path = (family and family.locate(matrix.tensor)[0]) or matrix.tensor
-        return list(dict.fromkeys((matrix.module, path.removesuffix(".weight"))))
+        return list(dict.fromkeys((matrix.module, self._path(matrix))))
 
     def _ignored(self) -> list[str]:
-        family, names = self.source.family, ["lm_head"]
-        for matrix in self.source.matrices:
-            if matrix in self.targets:
-                continue
-            if matrix.expert:
-                names.append(_experts_pattern(matrix.expert[0]))
-                continue
-            names += self._names(matrix)
-            parent, _, leaf = matrix.module.rpartition(".")
-            names += [f"{parent}.{whole}" for whole, parts in FUSED.items() if leaf in parts]
-            if family is None:
-                continue
-            # vLLM has names of its own for the insides of towers and of LongCat's drafter.
-            path = family.locate(matrix.tensor)[0]
-            if path and not family.in_language_model(path):
-                if tower := re.search(r"\b(?!model\b|thinker\b)\w+\.", path):
-                    names += [rf"re:(.*\.)?{tower[0][:-1]}\..*"] * (tower[0] != "lm_head.")
-            elif matrix.module.startswith("model.mtp.") and hasattr(family.text, "num_layers"):
-                layers = family.text.num_layers
-                names += ["eh_proj", rf"re:.*layers\.({layers}|{2 * layers})\..*"]
-        if family:
-            names += [path.removesuffix(".weight") for path in family.tied_tables()]
-        return list(dict.fromkeys(names))
+        family = self.source.family
+        tied = [path.removesuffix(".weight") for path in family.tied_tables()] if family else []
+        dense = [matrix for matrix in self.source.matrices if matrix not in self.targets]
+        names = [name for matrix in dense for name in self._every_name(matrix)]
+        return list(dict.fromkeys(["lm_head", *tied, *names]))
+
+    def _every_name(self, matrix: Matrix) -> Iterator[str]:
+        if matrix.expert:
+            yield _experts_pattern(matrix.expert[0])
+            return
+        yield from self._names(matrix)
+        parent, _, leaf = matrix.module.rpartition(".")
+        yield from (f"{parent}.{whole}" for whole, parts in FUSED.items() if leaf in parts)
+        # vLLM has names of its own for the insides of towers and of LongCat's drafter.
+        family, path = self.source.family, self._path(matrix)
+        if matrix.module.startswith("model.mtp.") and (n := self.source.text.get("num_layers")):
+            yield from ("eh_proj", rf"re:.*layers\.({n}|{2 * n})\..*")
+        tower = re.search(r"\b(?!model\b|thinker\b|language_model\b)(\w+)\.", path)
+        if tower and family and path in family.modules and not family.in_language_model(path):
+            yield rf"re:(.*\.)?{tower[1]}\..*"
 
 
 def _experts_pattern(block: str) -> str:

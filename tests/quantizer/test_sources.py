@@ -1,0 +1,130 @@
+"""What `quantize` makes of incomplete and of cluttered folders."""
+
+import json
+
+import pytest
+import torch
+import transformers
+from safetensors import safe_open
+
+from tests.quantizer import families
+from tests.support import models, oracle
+from vllm_ext_ascend.quantizer import source as source_module
+
+INDEX = "model.safetensors.index.json"
+
+
+def drop(folder, part):
+    models.edit_tensors(folder, lambda found: [found.pop(n) for n in list(found) if part in n])
+
+
+@pytest.mark.parametrize("scheme", ["fp8_int4", "w4a16"])
+@pytest.mark.parametrize(
+    ("name", "part", "named"),
+    [
+        ("llama", "layers.1.", "model.layers.1."),
+        ("llama", "0.mlp.up_proj.bias", "model.layers.0.mlp.up_proj.bias"),
+        ("untied_llama", "lm_head", "lm_head.weight"),
+        ("gemma3", "multi_modal_projector", "multi_modal_projector"),
+        ("mixtral", ".experts.3.", "block_sparse_moe.experts.3.w1.weight"),
+        ("mixtral", "1.block_sparse_moe.experts.0.w3", "1.block_sparse_moe.experts.0.w3.weight"),
+        ("deepseek_v3", "up_proj", "up_proj"),
+        ("qwen3_next", "mtp.layers.0.mlp.experts.3.", "mtp.layers.0.mlp.experts.3."),
+        ("longcat", "1.mlp.experts.5.", "model.layers.1.mlp.experts.5."),
+        ("granite", "1.block_sparse_moe.output_linear", "1.block_sparse_moe.experts.down_proj"),
+    ],
+)
+def test_a_missing_part_is_named(cli, dense, out, name, part, named, scheme):
+    drop(source := dense(name), part)
+    error = cli("quantize", source, "-o", out, "--scheme", scheme, fails=True)
+    assert named in error
+    assert "is missing" in error
+    assert not out.exists()
+
+
+@pytest.mark.parametrize(
+    ("part", "named"),
+    [("layers.1.", "model.layers.1 is"), (".experts.3.", "experts.3.w1.weight is")],
+)
+def test_a_missing_part_of_an_unknown_model(cli, dense, out, part, named):
+    models.edit_config(source := dense("mixtral"), model_type="new", architectures=["New"])
+    drop(source, part)
+    assert named in cli("quantize", source, "-o", out, fails=True)
+
+
+def test_a_missing_shard_with_no_index(cli, dense, out):
+    source = dense("llama")
+    (source / INDEX).unlink()
+    (shard := max(source.glob("*.safetensors"))).unlink()
+    assert f"{shard.name} is missing" in cli("quantize", source, "-o", out, fails=True)
+
+
+def test_a_fused_tensor_that_lacks_an_expert(cli, dense, out):
+    name = "model.layers.0.block_sparse_moe.input_linear.weight"
+    models.edit_tensors(source := dense("granite"), lambda t: t.update({name: t[name][:3]}))
+    assert f"{name} is (3, 384, 128)" in cli("quantize", source, "-o", out, fails=True)
+
+
+def test_absent_keys_take_the_familys_defaults(cli, tmp_path, out):
+    """Gemma 2 is tied and has 26 layers, unless its config says otherwise."""
+    shapes = models.SMALL | {"num_hidden_layers": 27, "hidden_size": 32, "intermediate_size": 32}
+    source = tmp_path / "in"
+    models.save(transformers.Gemma2ForCausalLM, transformers.Gemma2Config(**shapes), source)
+    models.edit_config(source, tie_word_embeddings=None, num_hidden_layers=None, layer_types=None)
+    table = "model.embed_tokens.weight"
+    models.edit_tensors(source, lambda t: t.update({"lm_head.weight": t[table].clone()}))
+    cli("quantize", source, "-o", out)
+    stored = oracle.stored_tensors(out)
+    assert "lm_head.weight" not in stored
+    dtypes = [stored[f"model.layers.{n}.mlp.up_proj.weight"].dtype for n in (25, 26)]
+    assert dtypes == [torch.uint8, torch.bfloat16]
+
+
+@pytest.mark.parametrize(("width", "dtype"), [(4304, torch.bfloat16), (128, torch.uint8)])
+def test_a_vision_mlp_is_compressed_where_vllm_can_build_it_so(cli, tmp_path, out, width, dtype):
+    families.gemma3(tmp_path / "in", width)
+    cli("quantize", tmp_path / "in", "-o", out)
+    stored = oracle.stored_tensors(out)
+    assert [t.dtype for name, t in stored.items() if name.endswith("0.mlp.fc1.weight")] == [dtype]
+
+
+@pytest.mark.parametrize("indexed", [True, False])
+def test_only_the_models_own_files_are_copied(cli, dense, out, indexed):
+    source = dense("mistral")
+    clutter = {families.CONSOLIDATED, "params.json", "tokenizer.model.v3"}
+    expected = {path.name for path in source.iterdir()} - clutter | {"README.md", "LICENSE.txt"}
+    clutter |= {"train.jsonl", "train.py", "adapter_config.json"}
+    for name in ("train.jsonl", "train.py", "adapter_config.json", "LICENSE.txt"):
+        (source / name).write_text("{}")
+    if not indexed:
+        (source / INDEX).unlink()
+    report = cli("quantize", source, "-o", out)
+    assert {path.name for path in out.iterdir()} == expected
+    assert ", ".join(sorted(clutter)) in report
+
+
+def test_files_that_the_config_names_are_copied(cli, dense, out, tmp_path):
+    source = dense("llama")
+    (source / "heads").mkdir()
+    (source / "heads" / "yes.safetensors").write_text("a head")
+    (tmp_path / "ids.safetensors").write_text("a draft vocabulary")
+    named = {"head": "heads/yes.safetensors", "draft_vocab": "../ids.safetensors"}
+    models.edit_config(source, ext_ascend=named)
+    assert "Not copied" not in cli("quantize", source, "-o", out)
+    settings = json.loads((out / "config.json").read_text())["ext_ascend"]
+    assert [(out / settings[key]).read_text() for key in named] == ["a head", "a draft vocabulary"]
+    assert ".." not in settings["draft_vocab"]
+    (source / named["head"]).unlink()
+    assert named["head"] in cli("quantize", source, "-o", tmp_path / "again", fails=True)
+
+
+def test_each_shard_is_opened_once(cli, dense, out, monkeypatch):
+    opened = []
+
+    def counting(path, *arguments, **options):
+        opened.append(path)
+        return safe_open(path, *arguments, **options)
+
+    monkeypatch.setattr(source_module, "safe_open", counting)
+    cli("quantize", source := dense("llama"), "-o", out)
+    assert sorted(opened) == sorted(source.glob("*.safetensors"))

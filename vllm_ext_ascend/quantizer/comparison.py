@@ -1,0 +1,152 @@
+"""Measure how far one model's predictions are from another's, as vLLM serves them."""
+
+import math
+import os
+import pickle
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from vllm_ext_ascend.errors import InputError
+from vllm_ext_ascend.files import hub
+from vllm_ext_ascend.files.corpus import Corpus
+from vllm_ext_ascend.files.shards import Checkpoint
+from vllm_ext_ascend.quantizer import scoring
+from vllm_ext_ascend.quantizer.source import own_shards
+from vllm_ext_ascend.quantizer.windows import WINDOW, first_windows
+from vllm_ext_ascend.settings import HEAD_VARIABLE
+
+
+@dataclass(frozen=True)
+class Served:
+    """A model, and the options of `vllm serve` for it."""
+
+    model: str
+    options: list[str]
+    revision: str | None = None
+
+
+@dataclass
+class Distance:
+    """Sums over positions. KL is of the other model from the original, in nats."""
+
+    positions: int = 0
+    kl: float = 0.0
+    same_top1: int = 0
+    original_loss: float = 0.0
+    other_loss: float = 0.0
+
+    def add(self, window: Sequence[int], original: torch.Tensor, other: torch.Tensor) -> None:
+        """Take the logits that follow each token of the window; the last token's are not used."""
+        width = min(original.shape[1], other.shape[1])  # One may be padded.
+        following = torch.tensor(window[1:])[:, None]
+        for start in range(0, len(following), 32):
+            tokens = following[start : start + 32]
+            p, q = (
+                logits[start : start + len(tokens), :width].float().log_softmax(-1)
+                for logits in (original, other)
+            )
+            self.kl += float(torch.where(p == -math.inf, 0, p.exp() * (p - q)).sum())
+            self.same_top1 += int((p.argmax(-1) == q.argmax(-1)).sum())
+            self.original_loss -= float(p.gather(1, tokens).sum())
+            self.other_loss -= float(q.gather(1, tokens).sum())
+        self.positions += len(following)
+
+
+def compare(
+    original: Served, other: Served, corpus: Corpus, tokens: int, questions: Sequence[str]
+) -> dict[str, Any]:
+    pair = (original, other)
+    checkpoints = [Checkpoint(each.model, each.revision) for each in pair]
+    tokenizer, theirs = (hub.load_tokenizer(checkpoint.folder) for checkpoint in checkpoints)
+    if tokenizer.get_vocab() != theirs.get_vocab():
+        raise InputError(
+            f"{original.model} and {other.model} have different vocabularies, so their predictions "
+            "cannot be compared; give a model and a compressed copy of it"
+        )
+    texts = [each.config.get("text_config") or each.config for each in checkpoints]
+    context = min(2 * WINDOW, *(t.get("max_position_embeddings") or 2 * WINDOW for t in texts))
+    windows = first_windows(corpus.mixed(), tokenizer, tokens, min(WINDOW, context - 1))
+    prompts = [_prompt(question, tokenizer, context) for question in questions]
+    sizes = [_size(checkpoint) for checkpoint in checkpoints]
+    distance, answers = Distance(), []
+    with tempfile.TemporaryDirectory(prefix="vllm-ext-ascend-compare-") as scratch:
+        folders = [Path(scratch, name) for name in ("original", "other")]
+        for each, folder in zip(pair, folders, strict=True):
+            print(f"Running {each.model} through vLLM", file=sys.stderr, flush=True)
+            job = scoring.Job(each.model, each.options, context, windows, prompts, folder)
+            answers.append(tokenizer.batch_decode(_run(job), skip_special_tokens=True))
+        for number, window in enumerate(windows):
+            distance.add(window, *(torch.load(folder / f"{number}.pt") for folder in folders))
+    count = distance.positions
+    losses = torch.tensor([distance.original_loss, distance.other_loss], dtype=torch.float64)
+    sides = zip(("original", "other"), pair, sizes, (losses / count).exp().tolist(), strict=True)
+    return {
+        **{side: {"model": s.model, "bytes": n, "perplexity": p} for side, s, n, p in sides},
+        "size_ratio": sizes[1] / sizes[0],
+        "positions": count,
+        "kl": max(distance.kl / count, 0.0),
+        "same_top1": distance.same_top1 / count,
+        "answers": [
+            {"prompt": question, "original": first, "other": second}
+            for question, first, second in zip(questions, *answers, strict=True)
+        ],
+    }
+
+
+def _prompt(question: str, tokenizer: Any, context: int) -> list[int]:
+    if tokenizer.chat_template:
+        turn = [{"role": "user", "content": question}]
+        ids = tokenizer.apply_chat_template(turn, add_generation_prompt=True)["input_ids"]
+    else:
+        ids = tokenizer.encode(f"Question: {question}\nAnswer:")
+    if len(ids) >= context:
+        raise InputError(f"a --prompt has {len(ids)} tokens; give one of fewer than {context}")
+    return ids
+
+
+def _size(checkpoint: Checkpoint) -> int:
+    checkpoint.shards = own_shards(checkpoint)
+    checkpoint.headers()  # Which downloads each shard, and proves it whole.
+    return sum((checkpoint.folder / shard).stat().st_size for shard in checkpoint.shards)
+
+
+def _run(job: scoring.Job) -> list[list[int]]:
+    """Only the end of its process makes vLLM give all of a device's memory back."""
+    job.folder.mkdir()
+    path, log = job.folder / "job.pickle", job.folder / "log"
+    path.write_bytes(pickle.dumps(job))
+    # Compiling the sampler's helpers would take longer than the comparison.
+    environment = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "TORCH_COMPILE_DISABLE": "1"}
+    environment |= os.environ | {HEAD_VARIABLE: ""}
+    with log.open("wb") as output:
+        command = [sys.executable, "-m", scoring.__name__, str(path)]
+        process = psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT, env=environment)
+        try:
+            status = process.wait()
+        except KeyboardInterrupt:
+            for each in (*process.children(recursive=True), process):
+                each.kill()
+            raise
+    if (answers := path.with_suffix(".answers")).exists():
+        return pickle.loads(answers.read_bytes())
+    with tempfile.NamedTemporaryFile(prefix="vllm-", suffix=".log", delete=False) as kept:
+        shutil.copyfile(log, kept.name)
+    cause = _cause(log.read_text(errors="replace").splitlines()) or f"exit status {status}"
+    raise InputError(f"vLLM cannot run {job.model} ({cause}); its log is {kept.name}")
+
+
+def _cause(lines: Iterable[str]) -> str | None:
+    """Return the plugin's error, or else the first: later ones only say that a worker died."""
+    found = [m for line in lines if (m := re.search(r"(\w*(?:Error|: error)): (.+)", line))]
+    ours = [match for match in found if match[1] == "InputError"]
+    return (ours or found)[0][2][:300] if found else None

@@ -1,0 +1,67 @@
+"""Cut a corpus into windows of tokens."""
+
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+import jinja2
+
+from vllm_ext_ascend.errors import InputError
+
+WINDOW = 512
+# Calibration looks through this many times the text that it takes, for more subjects.
+_SPREAD = 16
+_SLOT = "\ue000"
+
+
+def first_windows(
+    passages: Iterable[str], tokenizer: Any, tokens: int, length: int = WINDOW
+) -> list[list[int]]:
+    """Return the first `tokens` tokens. Each window begins as the tokenizer begins a text."""
+    start = [token for token in tokenizer.encode("")[:1] if token == tokenizer.bos_token_id]
+    texts = (text if text[-1:].isspace() else f"{text}\n" for text in passages)
+    ids = itertools.chain.from_iterable(
+        tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
+        for text in texts
+    )
+    windows = []
+    while (size := min(length, tokens)) > 1:
+        window = start + list(itertools.islice(ids, size - len(start)))
+        if len(window) < 2:
+            break
+        windows.append(window)
+        tokens -= size
+    if not windows:
+        raise InputError("the corpus holds fewer than two tokens; give more text")
+    return windows
+
+
+def spread_windows(
+    passages: Iterable[str], tokenizer: Any, tokens: int, length: int = WINDOW
+) -> list[list[int]]:
+    """Return about `tokens` tokens, as evenly spaced windows. Each fourth is a conversation."""
+    length = min(length, tokens)
+    windows = first_windows(passages, tokenizer, _SPREAD * tokens, length)
+    count = min(tokens // length, len(windows))
+    windows = [windows[n * len(windows) // count] for n in range(count)]
+    if tokenizer.chat_template:
+        windows[3::4] = [_as_chat(window, tokenizer) for window in windows[3::4]]
+    return windows
+
+
+def _as_chat(window: list[int], tokenizer: Any) -> list[int]:
+    """Deal a window's tokens out as a conversation, so that the template's are calibrated too."""
+    turns = [{"role": role, "content": _SLOT} for role in ("user", "assistant") * 2]
+    try:
+        frames = tokenizer.apply_chat_template(turns, tokenize=False).split(_SLOT)
+    except (jinja2.TemplateError, TypeError, ValueError):  # It wants more than text, or a name.
+        return window
+    marks = [tokenizer.encode(frame, add_special_tokens=False) for frame in frames]
+    room = len(window) - sum(map(len, marks))
+    if len(marks) != len(turns) + 1 or room < len(window) // 4:
+        return window
+    text = iter(window[-room:])
+    ids = marks[0]
+    for mark, size in zip(marks[1:], (room // 8, room // 4, room // 8, room), strict=True):
+        ids += [*itertools.islice(text, size), *mark]
+    return ids

@@ -15,9 +15,10 @@ _HOMES = {
 
 def register() -> None:
     """Add the plugin to vLLM. Every vLLM process calls this, possibly more than once."""
-    from vllm_ext_ascend import compat, hooks, unsupported
+    from vllm_ext_ascend import compat
 
-    (hooks if compat.vllm_line() in compat.SUPPORTED else unsupported).install()
+    module = "hooks" if compat.vllm_line() in compat.SUPPORTED else "unsupported"
+    import_module(f"{__name__}.{module}").install()
 
 
 def __getattr__(name: str) -> Any:

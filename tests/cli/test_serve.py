@@ -3,10 +3,27 @@ import shlex
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
+import huggingface_hub
 import pytest
 
-from tests.support import models, wemm
+from tests.support import layouts, models, wemm
+from tests.support.layouts import Spec
+from vllm_ext_ascend.cli import _detect
+from vllm_ext_ascend.cli._stock_kernels import Device
+from vllm_ext_ascend.files.shards import Checkpoint
+
+CT = "compressed-tensors"
+OURS = ["--quantization", "ext_ascend"]
+DEVICES = {
+    "avx2": Device("cpu"),
+    "avx512": Device("cpu", avx512=True),
+    "amx": Device("cpu", avx512=True, amx=True, int8_experts=True),
+    "cuda": Device("cuda"),
+    "humming": Device("cuda", humming=True),
+    "npu": Device("npu"),
+}
 
 
 @pytest.fixture
@@ -45,9 +62,10 @@ def test_other_plugins_stay_in_the_list(planned, tiny, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     plugins, _ = planned(tiny("llama"))
     assert {"ascend", "ascend_model", "ext_ascend"} <= set(plugins)
-    assert "unasked_route" not in plugins
-    monkeypatch.setenv("VLLM_PLUGINS", "ascend")
-    assert planned(tiny("llama"))[0] == ["ascend", "ext_ascend"]
+    assert not {"unasked_route", "lora_hf_hub_resolver"} & set(plugins)
+    assert "lora_filesystem_resolver" in plugins
+    monkeypatch.setenv("VLLM_PLUGINS", "ascend,lora_hf_hub_resolver")
+    assert planned(tiny("llama"))[0] == ["ascend", "lora_hf_hub_resolver", "ext_ascend"]
 
 
 def test_wemm_is_detected_and_stock_qwen3_5_left_alone(planned, tiny, tmp_path):
@@ -60,7 +78,76 @@ def test_wemm_is_detected_and_stock_qwen3_5_left_alone(planned, tiny, tmp_path):
     assert planned(tiny("qwen3_5"))[1] == []
 
 
-def test_keys_are_not_printed(planned, tiny):
+@pytest.mark.parametrize(
+    ("model", "method", "spec", "needed_on"),
+    [
+        ("untied_llama", "awq", Spec(symmetric=False), "avx2"),
+        ("untied_llama", "gptq", Spec(), "avx2"),
+        ("untied_llama", "gptq", Spec(symmetric=False), "avx2 avx512 amx cuda humming"),
+        ("untied_llama", "gptq", Spec(desc_act=True), "avx2 avx512 amx cuda humming"),
+        ("untied_llama", "gptq", Spec(bits=8), "avx2 avx512 amx"),
+        ("untied_llama", CT, Spec(group=16), "avx2 cuda"),
+        ("untied_llama", CT, Spec(desc_act=True), "avx2 avx512 amx cuda humming"),
+        ("untied_llama", CT, Spec(bits=8, symmetric=False), "avx2 avx512 amx cuda"),
+        ("untied_llama", CT, Spec(bits=8, group=None, w8a8=True), ""),
+        ("qwen3_next", CT, Spec(), "avx2 avx512"),
+        ("qwen3_next", CT, Spec(bits=8, group=None, w8a8=True), "avx2 avx512"),
+    ],
+    ids=str,
+)
+def test_our_kernels_where_stock_has_none(
+    planned, tiny, tmp_path, monkeypatch, model, method, spec, needed_on
+):
+    folder = layouts.save(tiny(model), tmp_path / "model", method, spec)
+    for name, device in DEVICES.items():
+        monkeypatch.setattr(_detect, "this_device", lambda device=device: device)
+        assert planned(folder)[1] == OURS * (name in needed_on.split()), name
+        assert planned(folder, "-q", method)[1] == ["-q", method]
+
+
+def test_a_format_that_only_stock_reads_is_left_to_it(planned, tiny, tmp_path):
+    folder = layouts.save(tiny("untied_llama"), tmp_path / "model", "gptq", Spec(desc_act=True))
+    models.edit_config(folder, quantization_config={"quant_method": "gptq", "bits": 3})
+    assert planned(folder)[1] == []
+
+
+def test_a_drafter_gets_its_own_quantization(planned, tiny, tmp_path):
+    drafter = layouts.save(tiny("untied_llama"), tmp_path / "model", "gptq", Spec(desc_act=True))
+    asked = {"model": str(drafter), "num_speculative_tokens": 2}
+    _, (option,) = planned(tiny("llama"), f"--speculative_config={json.dumps(asked)}")
+    assert json.loads(option.partition("=")[2]) == asked | {"quantization": "ext_ascend"}
+    _, options = planned(tiny("llama"), "-sc.model", drafter, "--spec-tokens", 2)
+    assert options[4:] == ["--speculative-config.quantization", "ext_ascend"]
+
+
+def test_a_hub_name_is_detected_as_its_folder_is(planned, tiny, tmp_path, monkeypatch):
+    """On a test double of the hub, from which no weights can be downloaded."""
+    bare = shutil.copytree(tiny("untied_llama", quantized=True), tmp_path / "bare")
+    models.edit_config(bare, quantization_config=None)
+    gptq = layouts.save(tiny("untied_llama"), tmp_path / "gptq", "gptq", Spec(desc_act=True))
+    for folder, expected in ((bare, ["--quantization", "fp8_int4"]), (gptq, OURS)):
+        snapshot = tmp_path / f"{folder.name}-snapshot"
+        shutil.copytree(folder, snapshot, ignore=shutil.ignore_patterns("*.safetensors"))
+        files = {"file": SimpleNamespace(tensors=Checkpoint(str(folder)).headers())}
+        answers = {
+            "snapshot_download": snapshot,
+            "get_safetensors_metadata": SimpleNamespace(files_metadata=files),
+        }
+        for name, answer in answers.items():
+            monkeypatch.setattr(huggingface_hub, name, lambda *_, answer=answer, **__: answer)
+        assert planned("owner/model")[1] == planned(folder)[1] == expected
+
+
+def test_a_saved_state_is_not_read_as_a_checkpoint(planned, tiny, tmp_path):
+    folder = shutil.copytree(tiny("untied_llama"), tmp_path / "model")
+    (folder / "model.safetensors").rename(first := folder / "model-rank-0-part-0.safetensors")
+    shutil.copy(first, folder / "model-rank-1-part-0.safetensors")
+    options = ["--load-format", "sharded_state"]
+    assert planned(folder, *options)[1] == options
+
+
+def test_keys_are_not_printed(planned, tiny, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "")  # So that the one which `serve` sets is undone.
     _, options = planned(tiny("llama"), "--api-key", "a", "b", "--port", "9", "--hf-token=c")
     assert options == ["--api-key", "***", "***", "--port", "9", "--hf-token=***"]
 

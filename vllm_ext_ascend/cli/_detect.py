@@ -5,19 +5,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from vllm_ext_ascend.constants import METHOD
-from vllm_ext_ascend.errors import first_line
+from vllm_ext_ascend.cli._stock_kernels import missing_kernel, this_device
+from vllm_ext_ascend.constants import LOADER, METHOD
+from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.files.disk import read_json
-from vllm_ext_ascend.files.hub import require_hub_name
-from vllm_ext_ascend.files.shards import Checkpoint, Header
+from vllm_ext_ascend.files.hub import locate, require_hub_name
+from vllm_ext_ascend.files.shards import Header, model_headers
+from vllm_ext_ascend.files.side_files import is_side_file
 from vllm_ext_ascend.logs import logger
-from vllm_ext_ascend.models.wemm import is_wemm
-from vllm_ext_ascend.weights.fp8_int4 import (
-    check_quantization_config,
-    declared_quantization,
-    is_compressed,
-    read_layout,
-)
+from vllm_ext_ascend.weights.fp8_int4 import declared_quantization
+from vllm_ext_ascend.weights.layouts import LAYOUTS, layout_of, method_of
 
 # Other formats with scales that describe themselves outside config.json.
 _OTHER_FORMATS = ("hf_quant_config.json", "quant_model_description.json")
@@ -25,49 +22,65 @@ _OTHER_FORMATS = ("hf_quant_config.json", "quant_model_description.json")
 
 @dataclass(frozen=True)
 class Detected:
+    """`quantization` is the flag that vLLM needs, and `reason` what stock has no kernel for."""
+
     config: Mapping[str, Any] = field(default_factory=dict)
     fp8_int4: bool = False
+    quantization: str | None = None
+    reason: str | None = None
 
 
-def detect(model: str, revision: str | None) -> Detected:
-    folder = Path(model)
-    if "://" in model:  # An object store, which only vLLM can read.
-        return Detected()
-    if not folder.exists():
-        require_hub_name(model)
-        return _detect_on_hub(model, revision)
-    if not (folder / "config.json").exists():
+def detect(model: str, revision: str | None, weights: bool = True) -> Detected:
+    """A folder and a hub name take the same steps. Without `weights`, read only the config."""
+    folder = _small_files(model, revision)
+    if folder is None or not (folder / "config.json").exists():
         return Detected()
     config = read_json(folder / "config.json")
     declared = declared_quantization(config)
-    if declared:
-        if declared.get("quant_method") != METHOD:
-            return Detected(config)
-        check_quantization_config(declared)
-    elif not any(folder.glob("*.safetensors")) or any(
-        (folder / name).exists() for name in _OTHER_FORMATS
-    ):
+    method = method_of(declared) if declared else METHOD
+    elsewhere = not declared and any((folder / name).exists() for name in _OTHER_FORMATS)
+    if not weights or elsewhere or method not in LAYOUTS:
         return Detected(config)
-    return Detected(config, _holds_fp8_int4(Checkpoint(model).headers(), bool(declared)))
+    if method != METHOD:
+        reason = _missing_kernel(declared or {}, model, revision)
+        return Detected(config, quantization=reason and LOADER, reason=reason)
+    layout = layout_of(declared or {"quant_method": METHOD})
+    headers = _headers(model, revision, folder)
+    marked = (layout.marks_module(name.rpartition(".")[2], h) for name, h in headers.items())
+    if headers and (declared or any(marked)):
+        layout.read(headers)
+        return Detected(config, fp8_int4=True, quantization=None if declared else METHOD)
+    return Detected(config, fp8_int4=bool(declared))
 
 
-def _holds_fp8_int4(headers: Mapping[str, Header], declared: bool) -> bool:
-    if declared or any(is_compressed(name, header) for name, header in headers.items()):
-        return bool(read_layout(headers))
-    return False
-
-
-def _detect_on_hub(model: str, revision: str | None) -> Detected:
-    """Download no weights: where they go is vLLM's business."""
-    from huggingface_hub import get_safetensors_metadata, hf_hub_download
-
+def _small_files(model: str, revision: str | None) -> Path | None:
+    if "://" in model or Path(model).is_file():  # Only vLLM can read these.
+        return None
+    if not Path(model).exists():
+        require_hub_name(model)
     try:
-        config = read_json(Path(hf_hub_download(model, "config.json", revision=revision)))
-        if declared_quantization(config) or not is_wemm(config):
-            return Detected(config)
-        files = get_safetensors_metadata(model, revision=revision).files_metadata.values()
-    except Exception as error:  # vLLM knows more places, such as ModelScope.
-        logger.warning("Cannot look into %s, so nothing is detected: %s", model, first_line(error))
-        return Detected()
-    headers = {n: Header(t.dtype, tuple(t.shape)) for f in files for n, t in f.tensors.items()}
-    return Detected(config, _holds_fp8_int4(headers, declared=False))
+        return locate(model, revision)
+    except InputError as error:  # vLLM knows more places, such as ModelScope.
+        logger.warning("Nothing is detected: %s", error)
+        return None
+
+
+def _headers(model: str, revision: str | None, folder: Path) -> Mapping[str, Header]:
+    """A fault in weights that are here stops `serve`. They may also be in another format."""
+    here = any(not is_side_file(path) for path in folder.glob("*.safetensors"))
+    try:
+        return model_headers(model, revision)
+    except InputError as error:
+        if here:
+            raise
+        if not Path(model).exists():
+            logger.warning("No quantization is detected: %s", error)
+        return {}
+
+
+def _missing_kernel(config: Mapping[str, Any], model: str, revision: str | None) -> str | None:
+    try:
+        modules = layout_of(config).read(model_headers(model, revision))
+    except InputError:  # This plugin cannot serve it, so stock has the last word.
+        return None
+    return missing_kernel(method_of(config), modules.values(), this_device())

@@ -6,17 +6,29 @@ import os
 import shlex
 import sys
 from importlib import metadata, util
+from pathlib import Path
 from typing import Any, NoReturn
 
 from vllm_ext_ascend import compat, settings
+from vllm_ext_ascend.cli import _vllm_options as vllm_options
 from vllm_ext_ascend.cli._arguments import Commands
-from vllm_ext_ascend.cli._detect import detect
-from vllm_ext_ascend.constants import METHOD
+from vllm_ext_ascend.cli._detect import Detected, detect
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.models.wemm import ARCHITECTURE, is_wemm
-from vllm_ext_ascend.weights.fp8_int4 import declared_quantization
 
 _PLUGIN = "ext_ascend"
+# vLLM takes its name in VLLM_PLUGINS as consent to download adapters.
+_NEEDS_CONSENT = "lora_hf_hub_resolver"
+# With another load format, the folder's safetensors are not the weights, or not whole ones.
+_READ_SAFETENSORS = (
+    "auto",
+    "hf",
+    "safetensors",
+    "fastsafetensors",
+    "instanttensor",
+    "runai_streamer",
+    "dummy",
+)
 
 
 def add_to(commands: Commands) -> None:
@@ -42,51 +54,60 @@ def run(arguments: argparse.Namespace) -> None:
     compat.require_supported("`vllm-ext-ascend serve`")
     options = list(arguments.vllm_options)
     overrides = _read_overrides(arguments.hf_overrides, options)
-    found = detect(arguments.model, _value(options, "--revision"))
-    if found.fp8_int4 and not declared_quantization(found.config):
-        options += _unless_given(options, "--quantization", METHOD, "-q")
+    if token := vllm_options.value(options, "--hf-token"):
+        os.environ["HF_TOKEN"] = token  # For a private model, as vLLM will use it.
+    revision = vllm_options.value(options, "--revision")
+    load_format = (vllm_options.value(options, "--load-format") or "auto").lower()
+    found = detect(arguments.model, revision, weights=load_format in _READ_SAFETENSORS)
+    if found.quantization and not vllm_options.given(options, "--quantization", "-q"):
+        _explain(arguments.model, found)
+        options += ["--quantization", found.quantization]
     if is_wemm(found.config):
-        options += _unless_given(options, "--runner", "pooling")
+        if not vllm_options.given(options, "--runner"):
+            options += ["--runner", "pooling"]
         if not found.fp8_int4:
             overrides.setdefault("architectures", [ARCHITECTURE])
-    asked = overrides.get(settings.KEY, found.config.get(settings.KEY))
-    if not settings.parse(asked, arguments.model).compact_head and arguments.choice:
-        overrides[settings.KEY] = {**(asked or {}), "labels": True}
+    value = overrides.get(settings.KEY, found.config.get(settings.KEY))
+    asked = settings.parse(value, arguments.model, revision)
+    if arguments.choice and not asked.compact_head:
+        overrides[settings.KEY] = {**(value or {}), "labels": True}
+    speculative = vllm_options.speculative_config(options)
+    options = _with_drafters_quantization(options, speculative or {})
     if overrides:
         options += ["--hf-overrides", json.dumps(overrides)]
     # A route loads only if VLLM_PLUGINS names it, and that list filters all other plugins too.
     plugins = ",".join([*other_plugins(), _PLUGIN])
     command = ["serve", arguments.model, *options]
-    print(f"VLLM_PLUGINS={shlex.quote(plugins)} vllm {shlex.join(_hide_keys(command))}", flush=True)
+    shown = shlex.join(vllm_options.hide_keys(command))
+    print(f"VLLM_PLUGINS={shlex.quote(plugins)} vllm {shown}", flush=True)
     if not arguments.dry_run:
         _become_vllm(command, plugins)
 
 
 def _read_overrides(text: str, options: list[str]) -> dict[str, Any]:
-    if any(_flag(option).startswith("--hf-overrides.") for option in options):
+    if any(vllm_options.flag(option).startswith("--hf-overrides.") for option in options):
         raise InputError("give --hf-overrides as one JSON object, not with dots")
-    try:
-        overrides = json.loads(text)
-    except ValueError as error:
-        raise InputError(f"--hf-overrides is not valid JSON: {error}") from error
-    if not isinstance(overrides, dict):
-        raise InputError(f"--hf-overrides must be a JSON object, not {text}")
-    return overrides
+    return vllm_options.json_object("--hf-overrides", text)
 
 
-def _flag(option: str) -> str:
-    return option.partition("=")[0].replace("_", "-")
+def _explain(model: str, found: Detected) -> None:
+    if found.reason:
+        print(
+            f"vLLM has no kernel here for {found.reason}, so {model} gets this plugin's",
+            file=sys.stderr,
+        )
 
 
-def _value(options: list[str], flag: str) -> str | None:
-    for option, following in zip(options, [*options[1:], ""], strict=False):
-        if _flag(option) == flag:
-            return option.partition("=")[2] or following
-    return None
-
-
-def _unless_given(options: list[str], flag: str, value: str, *aliases: str) -> list[str]:
-    return [] if any(_flag(option) in (flag, *aliases) for option in options) else [flag, value]
+def _with_drafters_quantization(options: list[str], speculative: dict[str, Any]) -> list[str]:
+    model = str(speculative.get("model") or "")
+    # Without a slash, "model" may also be a method's name, such as ngram.
+    if "quantization" in speculative or not ("/" in model or (model and Path(model).is_dir())):
+        return options
+    found = detect(model, speculative.get("revision"))
+    if not found.quantization:
+        return options
+    _explain(model, found)
+    return vllm_options.with_speculative_key(options, "quantization", found.quantization)
 
 
 def other_plugins() -> list[str]:
@@ -101,19 +122,7 @@ def other_plugins() -> list[str]:
         and point.group != "vllm.endpoint_plugins"
         and not point.value.startswith("vllm_ext_ascend")
     }
-    return sorted(names)
-
-
-def _hide_keys(command: list[str]) -> list[str]:
-    shown, secret = [], False
-    for word in command:
-        if word.startswith("-"):
-            secret = _flag(word) in ("--api-key", "--hf-token")
-            flag, equals, _ = word.partition("=")
-            shown.append(f"{flag}=***" if secret and equals else word)
-        else:
-            shown.append("***" if secret else word)
-    return shown
+    return sorted(names - {_NEEDS_CONSENT})
 
 
 def _become_vllm(command: list[str], plugins: str) -> NoReturn:

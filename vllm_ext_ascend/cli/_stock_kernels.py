@@ -1,0 +1,76 @@
+"""Which quantized modules vLLM's own kernels cannot take, as of 0.30 and 0.35."""
+
+import platform
+from collections.abc import Iterable
+from dataclasses import dataclass
+from importlib import util
+
+from vllm_ext_ascend.weights.layout import StoredModule
+
+
+@dataclass(frozen=True)
+class Device:
+    """`kind` is torch's name for it. The rest says what vLLM's kernels there can count on."""
+
+    kind: str
+    avx512: bool = False
+    amx: bool = False
+    int8_experts: bool = False
+    humming: bool = False
+
+
+def this_device() -> Device:
+    if util.find_spec("vllm_ascend"):
+        return Device("npu")
+    import torch
+
+    if accelerator := torch.accelerator.current_accelerator():
+        kind = "rocm" if torch.version.hip else accelerator.type
+        return Device(kind, humming=bool(util.find_spec("humming")))
+    amx = torch.cpu._is_amx_tile_supported()
+    int8_experts = amx or platform.machine() == "aarch64" or bool(util.find_spec("zentorch"))
+    return Device("cpu", torch.cpu._is_avx512_supported(), amx, int8_experts)
+
+
+def missing_kernel(method: str, modules: Iterable[StoredModule], device: Device) -> str | None:
+    """Say what stock vLLM has no kernel for, if anything. On Ascend the plugin needs no flag."""
+    if device.kind not in ("cpu", "cuda"):
+        return None
+    for module in modules:
+        if module.reordered:
+            return "reordered columns"
+        if method == "gptq" and module.scheme.zero_points:
+            return "asymmetric GPTQ"
+        if reason := (_on_cpu if device.kind == "cpu" else _on_cuda)(module, device):
+            return reason
+    return None
+
+
+def _on_cpu(module: StoredModule, device: Device) -> str | None:
+    if module.name.endswith("embed_tokens"):
+        return "a quantized embedding"
+    if _is_expert(module) and not (device.int8_experts if module.int8_inputs else device.amx):
+        return "quantized experts without AMX"
+    if module.int8_inputs:
+        return None
+    if module.scheme.bits == 8:
+        return "W8A16"
+    if not device.avx512:
+        return "W4A16 without AVX-512"
+    if module.rows % 32 or module.columns % 32:
+        return f"a W4A16 matrix of {module.rows} × {module.columns}"
+    return None
+
+
+def _on_cuda(module: StoredModule, device: Device) -> str | None:
+    if device.humming or module.int8_inputs or _is_expert(module):
+        return None
+    if module.stored_group == 16 and module.scale_dtype != "F16":  # Exllama has float16.
+        return "groups of 16"
+    if module.scheme.bits == 8 and module.scheme.zero_points:
+        return "int8 with zero points"
+    return None
+
+
+def _is_expert(module: StoredModule) -> bool:
+    return ".experts." in module.name

@@ -8,7 +8,7 @@ from vllm.config import ModelConfig, VllmConfig, set_current_vllm_config
 from vllm.sampling_params import SamplingParams
 
 from vllm_ext_ascend import settings
-from vllm_ext_ascend.constants import METHOD
+from vllm_ext_ascend.constants import LOADER, METHOD
 from vllm_ext_ascend.draft import spec as draft_spec
 from vllm_ext_ascend.head import spec as head_spec
 from vllm_ext_ascend.head.requests import check_request
@@ -22,7 +22,8 @@ def read_settings(original: Callable[..., None], config: VllmConfig) -> None:
     first_time = model is not None and not getattr(model, "config_updated", False)
     original(config)
     if first_time:
-        asked = settings.parse(getattr(model.hf_config, settings.KEY, None), model.model)
+        value = getattr(model.hf_config, settings.KEY, None)
+        asked = settings.parse(value, model.model, model.revision)
         _check_loaders(config, asked)
         head_spec.resolve(config, asked)
         draft_spec.resolve(config, asked)
@@ -37,7 +38,7 @@ def _check_loaders(config: VllmConfig, asked: settings.Settings) -> None:
     if config.speculative_config is not None:
         models.append((config.speculative_config.draft_model_config, loaders.of_drafter(config)))
     for model, load_config in models:
-        if model is not None and model.quantization in (METHOD, settings.KEY):
+        if model is not None and model.quantization in (METHOD, LOADER):
             loaders.require_checkpoint(load_config, f"quantization {model.quantization}")
 
 

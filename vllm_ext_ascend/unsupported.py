@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from vllm_ext_ascend import compat, settings
-from vllm_ext_ascend.constants import METHOD
+from vllm_ext_ascend.constants import LOADER, METHOD
 from vllm_ext_ascend.logs import logger
 
 _WARNED = "EXT_ASCEND_VERSION_WARNED"  # In the environment, so that workers stay quiet.
@@ -28,11 +28,13 @@ def _refuse_features(original: Callable[..., Any], *args: Any, **kwargs: Any) ->
     try:
         model = original(*args, **kwargs)
     except ValueError as error:  # vLLM does not know these names.
-        for name in (METHOD, "WeMMEmbedding"):
+        for name in (METHOD, LOADER, "WeMMEmbedding"):
             if name in str(error):
                 compat.require_supported(name)
         raise
-    asked = settings.parse(getattr(model.hf_config, settings.KEY, None), model.model)
+    asked = settings.parse(
+        getattr(model.hf_config, settings.KEY, None), model.model, model.revision
+    )
     if asked != settings.Settings():
         compat.require_supported(f"The {settings.KEY} setting")
     return model

@@ -30,6 +30,9 @@ class CpuKernel(Kernel):
     def prepare(self, weight: QuantizedWeight) -> Operands:
         return [tensor.contiguous() for tensor in super().prepare(weight)]
 
+    def prepare_experts(self, stacked: QuantizedWeight) -> Operands:
+        return self.prepare(stacked)
+
     def apply(self, x: torch.Tensor, operands: Operands, bias: torch.Tensor | None) -> torch.Tensor:
         return self._product.multiply(x, operands, bias, self._variant(x.shape[0]))
 
@@ -43,7 +46,8 @@ class CpuKernel(Kernel):
         return sorted(best.index(variant, 1) for variant in set(best))
 
     def rounds_inputs(self, tokens: int) -> bool:
-        return self._variant(tokens) == Variant.PANEL_INT8
+        # An expert may get any smaller count.
+        return Variant.PANEL_INT8 in self.choice.native[: tokens + 1]
 
     def variant(self, tokens: int) -> str:
         return str(Variant(self._variant(tokens)))

@@ -1,10 +1,11 @@
 """The functions of `csrc/matmul.cpp`, on contiguous tensors."""
 
+import contextlib
 import ctypes
 import enum
 import functools
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from ctypes import c_char_p, c_int, c_int64, c_void_p
 
 import torch
@@ -41,6 +42,17 @@ class Library:
         routing = (c_void_p, c_int64, c_int64, c_char_p, c_int64)
         self.multiply_experts = _declare(native.multiply_experts, *head, *routing, *tail)
         self.expand = _declare(native.expand, *head, *tail)
+        self._set_threads = native.set_threads
+
+    @contextlib.contextmanager
+    def one_thread(self) -> Iterator[None]:
+        """It affects only the caller, and works where vLLM has disabled `torch.set_num_threads`."""
+        threads = torch.get_num_threads()
+        self._set_threads(1)
+        try:
+            yield
+        finally:
+            self._set_threads(threads)
 
 
 @functools.cache

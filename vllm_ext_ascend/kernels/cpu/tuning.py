@@ -13,9 +13,9 @@ from vllm_ext_ascend.kernels.base import Activations, Matmul
 from vllm_ext_ascend.kernels.cpu import cache
 from vllm_ext_ascend.kernels.cpu.library import Library, Product, Variant
 
-# A timed count stands for those up to the next. One matrix stands for all shapes.
-COUNTS = (1, 2, 4, 6, 9, 13, 20, 32, 64, 256)
-_ROWS, _COLUMNS = 1024, 2048
+# A timed count stands for those after the one before it. One matrix stands for all shapes.
+COUNTS = (1, 2, 4, 6, 8, 12, 16, 32, 64, 256)
+_ROWS, _COLUMNS = 256, 4096
 _ROUNDS = 5
 # A variant is out of a race once it has twice been this many times slower than the best.
 _HOPELESS = 1.5
@@ -43,16 +43,17 @@ def choose(library: Library, matmul: Matmul) -> Choice:
     rounded = matmul.activations is not Activations.FLOAT
     activations = Activations.INT8_IF_FASTER if rounded else Activations.FLOAT
     typical = Matmul(matmul.scheme, _ROWS, _COLUMNS, matmul.dtype, torch.bfloat16, activations)
-    return _choose(library, typical, torch.get_num_threads())
+    return _choose(library, typical)
 
 
 @functools.cache
-def _choose(library: Library, matmul: Matmul, threads: int) -> Choice:
-    key = f"{matmul} {COUNTS} {threads} {torch.__version__}"
+def _choose(library: Library, matmul: Matmul) -> Choice:
+    key = f"{matmul} {COUNTS} {torch.__version__}"
     name = f"{library.name}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.choice"
     for _, content in cache.find(name):
         return Choice(content[: len(content) // 2], content[len(content) // 2 :])
-    choice = _measure(library, matmul)
+    with library.one_thread(), torch.no_grad():
+        choice = _measure(library, matmul)
     next(cache.keep(name, choice.best + choice.native), None)
     return choice
 
@@ -68,7 +69,7 @@ def _measure(library: Library, matmul: Matmul) -> Choice:
     ]
     variants = candidates(library, matmul)
     best, native = bytearray(), bytearray()
-    for count, end in zip(COUNTS, (*COUNTS[1:], COUNTS[-1] + 1), strict=True):
+    for count in COUNTS:
         x = ones(count, _COLUMNS, dtype=matmul.dtype)
         # Torch's product is slow to warm up, and cannot repay decoding for a few tokens.
         rivals = [v for v in variants if v is not Variant.EXPANDED or count >= 32]
@@ -78,20 +79,21 @@ def _measure(library: Library, matmul: Matmul) -> Choice:
         ranking = sorted(seconds, key=seconds.__getitem__)
         if count >= 32 and ranking[0] not in _STREAMS:
             variants = [v for v in variants if v not in _STREAMS]
-        best += bytes([ranking[0]]) * (end - len(best))
-        native += bytes([next(v for v in ranking if v is not Variant.EXPANDED)]) * (
-            end - len(native)
-        )
+        more = count + 1 - len(best)
+        best.extend([ranking[0]] * more)
+        native.extend([next(v for v in ranking if v is not Variant.EXPANDED)] * more)
     return Choice(bytes(best), bytes(native))
 
 
 def race(rivals: Mapping[Variant, Callable[[], object]]) -> dict[Variant, float]:
-    """Return each one's best time, which other work on the machine disturbs least."""
+    """Return each one's least processor time, so that a busy machine keeps no wrong choice."""
     seconds = dict.fromkeys(rivals, math.inf)
     for turn in range(_ROUNDS):
         for variant, call in rivals.items():
             if turn < 2 or seconds[variant] < _HOPELESS * min(seconds.values()):
-                start = time.perf_counter()
+                # The library behind torch's product may have threads of its own.
+                clock = time.process_time if variant is Variant.EXPANDED else time.thread_time
+                start = clock()
                 call()
-                seconds[variant] = min(seconds[variant], time.perf_counter() - start)
+                seconds[variant] = min(seconds[variant], clock() - start)
     return seconds

@@ -84,7 +84,7 @@ struct Lookahead {
   int64_t stride;
 
   INLINE void step(int steps = 1) {
-    __builtin_prefetch(next, 0, 2);
+    __builtin_prefetch(next);
     next += steps * stride;
   }
 };

@@ -5,6 +5,7 @@
 #include <new>
 #include <vector>
 
+#include "pages.h"
 #include "panel.h"
 #include "stream.h"
 #if USE_VNNI
@@ -125,6 +126,11 @@ void add_jobs(std::vector<Job>& jobs, const Weight& w, const char* bias, const T
   }
 }
 
+void prefer_huge_pages(const Layout& w, int64_t matrices, const char* codes, const char* scales) {
+  ::prefer_huge_pages(codes, matrices * w.rows * w.row_bytes());
+  ::prefer_huge_pages(scales, matrices * w.rows * w.groups * size_of(w.scale_dtype));
+}
+
 template <class Codes>
 void expand_row(const Weight w, int64_t row, char* out) {
   constexpr int bits = 32 / Codes::kCodes;
@@ -155,11 +161,14 @@ extern "C" {
 
 int has_variant(int variant) { return find(kInt4, variant) != nullptr; }
 
+void set_threads(int threads) { omp_set_num_threads(threads); }
+
 // out = x @ W.T + bias
 int multiply(const Layout* layout, const char* x, char* out, int64_t count, const char* bias,
              int variant, int threads, const char* codes, const char* scales,
              const char* zeros) try {
   const int64_t size = size_of(layout->dtype);
+  prefer_huge_pages(*layout, 1, codes, scales);
   std::vector<Token> tokens(count);
   for (int64_t t = 0; t < count; ++t)
     tokens[t] = {x + t * layout->columns * size, out + t * layout->rows * size};
@@ -178,6 +187,7 @@ int multiply_experts(const Layout* layout, const char* x, char* out, int64_t cou
                      int64_t last, int threads, const char* codes, const char* scales,
                      const char* zeros) try {
   const int64_t size = size_of(layout->dtype), out_bytes = layout->rows * size;
+  prefer_huge_pages(*layout, experts, codes, scales);
   std::vector<int64_t> starts(experts + 1);
   for (int64_t i = 0; i < count; ++i) {
     if (ids[i] >= experts) return kOutOfRange;

@@ -41,7 +41,7 @@ struct Stream {
   static void run(const Job& job, int64_t row, int64_t first, int64_t end) {
     // Later passes find their codes in the cache, so each fetches a share of the next rows'.
     const int64_t passes = ceil_div(end - first, kMostTokens), bytes = job.w.row_bytes();
-    const int64_t distance = passes > 1 ? larger(kAhead, kRows * bytes) : kAhead;
+    const int64_t distance = (passes > 1 ? kRows : 2) * bytes + kAhead;
     for (int64_t pass = 0; pass < passes; ++pass) {
       const int64_t tokens = ceil_div(end - first, passes - pass);
       const char* next = job.w.codes + row * bytes + distance + kRows * bytes * pass / passes;
@@ -100,7 +100,7 @@ struct Stream {
       }
       for (int64_t b = 0; b < count; ++b) {
         const int64_t group = b * kColumns >> shift;
-        w.prefetch_group(groups[0] + rows * group + (2 * kAhead >> shift) + 64);
+        w.prefetch_group(groups[0] + rows * group + 2 * w.groups + (2 * kAhead >> shift) + 64);
         UNROLL for (int r = 0; r < rows; ++r) {
           ahead.step();
           Floats partial[Tokens] = {};

@@ -1,90 +1,114 @@
-"""Compressed products against dense ones, with weights that come from memory, not from cache."""
+"""Quantized matmuls against dense ones, with weights that come from memory, not from cache."""
 
 import functools
 from collections.abc import Iterator
 
 import torch
 from torch.nn import functional
-from vllm_ext_ascend.ops.formats import Form
-from vllm_ext_ascend.ops.reference import ReferenceBackend
-from vllm_ext_ascend.ops.timing import POOL_BYTES, Work, over, pool, random_matrix, usual_dtype
 
-from benchmarks.timing import default_device, describe, print_table, race, verdict
-from vllm_ext_ascend import ops
+from benchmarks.results import Result, table
+from benchmarks.timing import default_device, describe, race
+from vllm_ext_ascend import kernels
+from vllm_ext_ascend.diagnostics.timing import POOL_BYTES, Work, over, pool, usual_dtype
+from vllm_ext_ascend.kernels import Activations, Matmul
+from vllm_ext_ascend.kernels.samples import sample_weight
+from vllm_ext_ascend.weights.scheme import FP8, Scheme
 
-SHAPES = {Form.INT4: (6144, 2048), Form.FP8: (2048, 6144), Form.INT8: (2048, 6144)}
-# Least speed against the faster dense product, by device, form and token count. Those for CUDA
-# are meant for an H100.
-TARGETS = {
-    "cpu": {
-        Form.INT4: {1: 1.5, 16: 1.0, 128: 1 / 1.1, 512: 1 / 1.1},
-        Form.FP8: {1: 1.2, 16: 1.0, 128: 1 / 1.1, 512: 1 / 1.1},
-    },
-    "cuda": {
-        Form.INT4: {1: 2.0, 16: 2.0, 512: 1 / 1.15, 1024: 1 / 1.15, 4096: 1 / 1.15},
-        Form.FP8: {1: 1.5, 16: 1.5, 512: 1 / 1.15, 1024: 1 / 1.15, 4096: 1 / 1.15},
-    },
+SCHEMES = {
+    "int4 g16": (Scheme(4, 16), (6144, 2048)),
+    "int4 g128": (Scheme(4, 128), (6144, 2048)),
+    "FP8": (FP8, (2048, 6144)),
+    "int8": (Scheme(8), (2048, 6144)),
 }
-CPU_TOKENS, DEVICE_TOKENS = (1, 16, 128, 512), (1, 16, 64, 128, 256, 512, 1024, 4096)
+CPU_TOKENS, DEVICE_TOKENS = (1, 2, 16, 128, 2048), (1, 16, 64, 128, 256, 512, 1024, 4096)
+SHARE_OF_BANDWIDTH, ROUNDED_FROM, ROUNDED_SPEED = 0.75, 128, 1.5
 
 
-def dense_dtypes(device: torch.device) -> list[torch.dtype]:
-    """Many CPUs multiply float32 faster than BF16."""
-    return [usual_dtype(device), *([torch.float32] if device.type == "cpu" else [])]
+def target(device: torch.device, scheme: Scheme, tokens: int) -> float | None:
+    """The least speed against the fastest dense matmul. Those for CUDA are meant for an H100."""
+    if device.type == "cpu":
+        return {1: None, 16: 1.3}.get(tokens, 0.95)
+    if device.type == "cuda" and tokens <= 16:
+        return 2.0 if scheme.bits == 4 else 1.5
+    return 0.87 if device.type == "cuda" and tokens >= 512 else None
 
 
-def measure(form: Form, device: torch.device, shares: list[list[str]]) -> Iterator[list[object]]:
-    rows, columns = SHAPES[form]
-    dtype, int4 = usual_dtype(device), form is Form.INT4
-    matrix = random_matrix(form, rows, columns, dtype)
-    packed = pool(matrix, device)
-    dense = {d: pool([torch.randn(rows, columns).to(d)], device) for d in dense_dtypes(device)}
-    whole = torch.ones(POOL_BYTES // 4, device=device)
-    for tokens in CPU_TOKENS if device.type == "cpu" else DEVICE_TOKENS:
-        x = torch.randn(tokens, columns).to(dtype).to(device)
-        expand = functools.partial(ReferenceBackend().linear, x, bias=None, int4=int4)
+class Dense:
+    """Every dense matmul that torch has for a shape. Many CPUs are faster in float32."""
+
+    def __init__(self, shape: tuple[int, int], device: torch.device) -> None:
+        dtypes = [usual_dtype(device), *([torch.float32] if device.type == "cpu" else [])]
+        self.pools = {dtype: pool([torch.randn(shape).to(dtype)], device) for dtype in dtypes}
+        self.packed = []
+        if device.type == "cpu" and torch.ops.mkldnn._is_mkldnn_bf16_supported():
+            pack = torch.ops.mkldnn._reorder_linear_weight  # As vLLM holds a dense layer.
+            self.packed = [[pack(weight, 32)] for (weight,) in self.pools[torch.bfloat16]]
+
+    def works(self, x: torch.Tensor) -> dict[str, Work]:
         works = {
-            "ours": over(packed, functools.partial(ops.linear, x, int4=int4)),
-            "expand": over(packed, expand),
-            **{
-                str(d): over(copies, functools.partial(functional.linear, x.to(d)))
-                for d, copies in dense.items()
-            },
-            **({"read": Work(whole.sum, 1)} if tokens == 1 else {}),
+            f"dense {str(dtype).removeprefix('torch.')}": over(
+                copies, functools.partial(functional.linear, x.to(dtype))
+            )
+            for dtype, copies in self.pools.items()
         }
-        runs = race({n: work.run for n, work in works.items()}, device, 7 if tokens <= 16 else 5)
-        seconds = {name: runs[name] / work.calls for name, work in works.items()}
+        if self.packed:
+            linear = torch.ops.mkldnn._linear_pointwise
+            works["packed oneDNN"] = over(self.packed, lambda w: linear(x, w, None, "none", [], ""))
+        return works
+
+
+def measure(name: str, dense: Dense, device: torch.device) -> Iterator[Result]:
+    (scheme, shape), dtype, cpu = SCHEMES[name], usual_dtype(device), device.type == "cpu"
+    exact, rounding = (
+        kernels.select(Matmul(scheme, *shape, dtype, dtype, activations), device)
+        for activations in (Activations.FLOAT, Activations.INT8_IF_FASTER)
+    )
+    weight = sample_weight(exact.matmul).to(device)
+    copies = pool(exact.prepare(weight), device)
+    same = type(rounding) is type(exact)
+    rounded_copies = copies if same else pool(rounding.prepare(weight), device)
+    whole = torch.ones(POOL_BYTES // 4, device=device)
+
+    def ours(kernel: kernels.Kernel, x: torch.Tensor) -> Work:
+        held = copies if kernel is exact else rounded_copies
+        return over(held, lambda *operands: kernels.matmul(kernel, x, operands))
+
+    for operands in copies:  # A weight's first matmul on a CPU moves it to huge pages.
+        kernels.matmul(exact, torch.ones(1, shape[1], dtype=dtype, device=device), operands)
+    for tokens in CPU_TOKENS if cpu else DEVICE_TOKENS:
+        x = torch.randn(tokens, shape[1]).to(dtype).to(device)
+        rivals = dense.works(x)
+        works = {"ours": ours(exact, x), **rivals}
         if tokens == 1:
-            ours = sum(tensor.nbytes for tensor in matrix) / seconds["ours"] / 1e9
-            peak = whole.nbytes / seconds.pop("read") / 1e9
-            shares.append([form.value, f"{ours:.1f}", f"{peak:.1f}", f"{ours / peak:.0%}"])
-        speed = min(seconds[str(d)] for d in dense) / seconds["ours"]
-        target = TARGETS.get(device.type, {}).get(form, {}).get(tokens)
-        yield [
-            f"{form.value} {rows} × {columns}",
-            tokens,
-            ops.backend_for(x.device).route(form, tokens, rows, columns, dtype).name,
-            *(f"{1e3 * time:.{3 if time < 1 else 4}g}" for time in seconds.values()),
-            f"{speed:.2f}×",
-            verdict(speed, target) if target else "none",
-        ]
+            works["sum"] = Work(whole.sum, 1)
+        if tokens >= ROUNDED_FROM and rounding.rounds_inputs(tokens):
+            works["rounded"] = ours(rounding, x)
+        runs = race({n: work.run for n, work in works.items()}, device, 7, 0.02)
+        seconds = {n: runs[n] / work.calls for n, work in works.items()}
+        load = f"{tokens:,} token{'s' * (tokens > 1)}"
+        if tokens == 1:
+            read = sum(tensor.nbytes for tensor in copies[0]) / seconds["ours"] / 1e9
+            peak = whole.nbytes / seconds["sum"] / 1e9
+            share = SHARE_OF_BANDWIDTH if cpu else None
+            yield Result(f"Matmul, {name}", load, "a plain sum", "GB/s", read, peak, share)
+        speeds = {n: 2e-9 * x.numel() * shape[0] / time for n, time in seconds.items()}
+        best = max(rivals, key=speeds.__getitem__)
+        sides = [("ours", "", target(device, scheme, tokens))]
+        if "rounded" in works:
+            sides.append(("rounded", ", int8 activations", ROUNDED_SPEED if cpu else None))
+        for side, suffix, least in sides:
+            work = f"Matmul, {name}{suffix}"
+            yield Result(work, load, best, "GFLOP/s", speeds[side], speeds[best], least)
 
 
 @torch.inference_mode()
-def main() -> None:
+def results() -> Iterator[Result]:
     torch.manual_seed(0)
     device = default_device()
-    names = [str(dtype).removeprefix("torch.") for dtype in dense_dtypes(device)]
-    print(f"Compressed linears, {names[0]} input, in ms. {describe(device)}\n")
-    tuned = {Form.INT4, Form.FP8, *(route.form for route in ops.backend_for(device).routes)}
-    shares: list[list[str]] = []
-    dense = [f"Dense {name}" for name in names]
-    print_table(
-        ["Matrix", "Tokens", "Route", "Ours", "Expand", *dense, "Speed", "Target"],
-        (row for form in SHAPES if form in tuned for row in measure(form, device, shares)),
-    )
-    print_table(["One token", "Weights read, GB/s", "Plain sum, GB/s", "Share"], shares)
+    dense = functools.lru_cache(1)(Dense)
+    for name, (_, shape) in SCHEMES.items():
+        yield from measure(name, dense(shape, device), device)
 
 
 if __name__ == "__main__":
-    main()
+    print(describe(default_device()), table(results()), sep="\n\n")

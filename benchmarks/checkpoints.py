@@ -1,0 +1,21 @@
+"""The models that the served benchmarks compare, and their compressed copies, made once."""
+
+import subprocess
+from pathlib import Path
+
+from examples.server import COMMAND
+
+FOLDER = Path(__file__).parent.parent / "build" / "bench"
+MODELS = {
+    "smollm2-360m": "HuggingFaceTB/SmolLM2-360M-Instruct",
+    "smollm2-1.7b": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+    "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
+}
+
+
+def quantized(model: str, scheme: str) -> Path:
+    folder = FOLDER / f"{model}-{scheme}"
+    if not folder.exists():
+        options = ["--scheme", scheme, "-o", str(folder)]
+        subprocess.run([COMMAND, "quantize", MODELS[model], *options], check=True)
+    return folder

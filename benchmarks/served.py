@@ -1,0 +1,167 @@
+"""Compressed models through a real server on a CPU, against stock vLLM and llama.cpp."""
+
+import argparse
+import contextlib
+import functools
+import json
+import statistics
+import subprocess
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import requests
+import torch
+
+from benchmarks.checkpoints import FOLDER, MODELS, quantized
+from benchmarks.results import Result, table
+from benchmarks.servers import stock_command
+from benchmarks.timing import describe
+from examples.probe import PROBE_ENV
+from examples.server import COMMAND, serving
+from vllm_ext_ascend.files.shards import Checkpoint
+
+ROOT = Path(__file__).parent.parent
+LLAMA_PYTHON = ROOT / "build" / "llama" / "bin" / "python"
+MODES = {"compiled": [], "eager": ["--enforce-eager"]}
+OPTIONS = ["--max-model-len", "512", "--max-num-seqs", "16", "--no-enable-prefix-caching"]
+OPTIONS += ["--served-model-name", "model", "--worker-extension-cls", "benchmarks.step.StepProbe"]
+# Clients, tokens of each prompt, and new tokens for each.
+LOADS = {"1 client": (1, 2, 32), "16 clients": (16, 2, 20), "prefill": (1, 500, 1)}
+BF16, STOCK_W4A16, LLAMA = "stock vLLM, BF16", "stock vLLM, W4A16", "llama.cpp, Q4_0"
+# For each model: one of our schemes, its rival, and the least ratio under each load.
+PAIRS: dict[str, list[tuple[str, str, Sequence[float | None]]]] = {
+    "smollm2-360m": [
+        ("fp8_int4", BF16, (2, 1.1, 1)),
+        ("w4a16", STOCK_W4A16, (1.3, 1, 1)),
+        ("w4a16", LLAMA, (None, None, None)),
+    ],
+    "smollm2-1.7b": [
+        ("fp8_int4", BF16, (2.5, 1.1, 1)),
+        ("w4a16", STOCK_W4A16, (1.3, 1, 1)),
+        ("w4a16", LLAMA, (0.8, None, 1.2)),
+    ],
+    "granite": [("w4a16", BF16, (1.5, None, None))],
+}
+Generate = Callable[[list[list[int]], int], object]
+
+
+def complete(url: str, prompts: list[list[int]], new_tokens: int) -> None:
+    def ask(prompt: list[int]) -> None:
+        body = {"prompt": prompt, "max_tokens": new_tokens, "ignore_eos": True, "temperature": 0}
+        requests.post(f"{url}/v1/completions", json=body, timeout=1800).raise_for_status()
+
+    with ThreadPoolExecutor(len(prompts)) as clients:
+        list(clients.map(ask, prompts))
+
+
+def matmul_seconds(url: str) -> float:
+    reply = requests.post(f"{url}/collective_rpc", json={"method": "matmul_seconds"}, timeout=600)
+    reply.raise_for_status()
+    return float(reply.json()["results"][0])
+
+
+def server(model: str, side: str, mode: str) -> contextlib.AbstractContextManager[str]:
+    if side in (BF16, STOCK_W4A16):
+        folder = MODELS[model] if side == BF16 else str(quantized(model, "w4a16"))
+        command, env = stock_command(folder)
+    else:
+        command, env = [COMMAND, "serve", quantized(model, side)], PROBE_ENV
+        command += ["--quantization", "ext_ascend"] * (side == "w4a16")
+    log = FOLDER / f"{model} {side} {mode}.log"
+    return serving([*command, *OPTIONS, *MODES[mode]], log, env)
+
+
+@contextlib.contextmanager
+def llama(model: str) -> Iterator[Generate]:
+    paths = Checkpoint(MODELS[model]).folder, FOLDER / f"{model}-q4_0.gguf"
+    command = [LLAMA_PYTHON, "-m", "benchmarks.llama_cpp", *paths, torch.get_num_threads()]
+    log, pipe = FOLDER / f"{model} llama.cpp.log", subprocess.PIPE
+    with (
+        log.open("w") as errors,
+        subprocess.Popen(
+            list(map(str, command)), cwd=ROOT, stdin=pipe, stdout=pipe, stderr=errors, text=True
+        ) as worker,
+    ):
+
+        def generate(prompts: list[list[int]], new_tokens: int) -> None:
+            print(json.dumps([prompts, new_tokens]), file=worker.stdin, flush=True)
+            if not (worker.stdout and worker.stdout.readline()):
+                raise RuntimeError(f"llama.cpp stopped; see {log}")
+
+        yield generate
+
+
+def speeds(sides: Mapping[str, Generate], load: str, rounds: int) -> dict[str, float]:
+    """Return each side's tokens a second: the median of its turns, after a short one."""
+    clients, length, new_tokens = LOADS[load]
+    prompts = torch.randint(100, 40_000, (clients, length)).tolist()
+    for generate in sides.values():
+        generate(prompts, min(new_tokens, 2))
+    times = defaultdict(list)
+    for _ in range(rounds):
+        for side, generate in sides.items():
+            time.sleep(0.25)  # Threads of the side before spin for a while.
+            start = time.perf_counter()
+            generate(prompts, new_tokens)
+            times[side].append(time.perf_counter() - start)
+    tokens = clients * max(length, new_tokens)
+    return {side: tokens / statistics.median(turns) for side, turns in times.items()}
+
+
+def measure(model: str, modes: Sequence[str], rounds: int) -> Iterator[Result]:
+    """A mode's servers run together and take turns. Each side counts in its fastest mode."""
+    pairs = [pair for pair in PAIRS[model] if pair[1] != LLAMA or LLAMA_PYTHON.exists()]
+    names = dict.fromkeys(side for pair in pairs for side in pair[:2])
+    best: dict[tuple[str, str], float] = defaultdict(float)
+    for mode in modes:
+        with contextlib.ExitStack() as stack:
+            starts = {side: server(model, side, mode) for side in names if side != LLAMA}
+            with ThreadPoolExecutor(2) as threads:
+                urls = dict(
+                    zip(starts, threads.map(stack.enter_context, starts.values()), strict=True)
+                )
+            sides: dict[str, Generate] = {
+                s: functools.partial(complete, u) for s, u in urls.items()
+            }
+            if LLAMA in names:
+                sides[LLAMA] = stack.enter_context(llama(model))
+            for load in LOADS:
+                for side, speed in speeds(sides, load, rounds).items():
+                    print(f"{model}, {mode}, {load}: {side}: {speed:.1f} tokens/s", file=sys.stderr)
+                    best[side, load] = max(best[side, load], speed)
+                if load == "1 client" and LLAMA in names:
+                    alone = 1 / matmul_seconds(urls["w4a16"])
+                    best["w4a16", "alone"] = max(best["w4a16", "alone"], alone)
+    for scheme, rival, targets in pairs:
+        work = f"{model} {scheme}"
+        for load, target in zip(LOADS, targets, strict=True):
+            yield Result(
+                work, load, rival, "tokens/s", best[scheme, load], best[rival, load], target
+            )
+        if rival == LLAMA:
+            alone, theirs = best[scheme, "alone"], best[rival, "1 client"]
+            yield Result(f"{work}, matmuls alone", "1 client", rival, "tokens/s", alone, theirs)
+
+
+def results(
+    models: Sequence[str] = tuple(PAIRS), modes: Sequence[str] = tuple(MODES), rounds: int = 3
+) -> Iterator[Result]:
+    torch.manual_seed(0)
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    if not LLAMA_PYTHON.exists():
+        print(f"llama.cpp is left out: `make llama` builds {LLAMA_PYTHON}", file=sys.stderr)
+    for model in models:
+        yield from measure(model, modes, rounds)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=PAIRS, default=list(PAIRS))
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES))
+    parser.add_argument("--rounds", type=int, default=3)
+    measured = results(**vars(parser.parse_args()))
+    print(describe(torch.device("cpu")), table(measured), sep="\n\n")

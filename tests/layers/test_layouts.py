@@ -1,12 +1,17 @@
 """The hub's layouts through whole engines, against Transformers on the decoded weights."""
 
+import shutil
+from pathlib import Path
+
 import pytest
 import torch
+import transformers
 
-from tests.support import layouts, oracle
+from tests.support import layouts, models, oracle
 from tests.support.decoding import assert_decodes_like, decode
 from tests.support.engine import PROMPTS, engines, run_engine
 from tests.support.layouts import LINEARS, Spec
+from tests.support.tokenizer import tiny_tokenizer
 
 ASYMMETRIC = Spec(group=64, symmetric=False)
 CT = "compressed-tensors"
@@ -56,15 +61,16 @@ def decode_and_measure(llm):
     return decode(llm, PROMPTS), sum(llm.apply_model(held_bytes)), llm.model_config.quantization
 
 
-def assert_serves(folder, on, tolerance=0.03, most=1.1, oracle_folder=None, **options):
+def assert_serves(folder, on, tolerance=0.03, most=1.1, **options):
     """On Ascend it needs no flag."""
     flag = {"quantization": "ext_ascend"} if on in ("cpu", "cuda") else {}
     options = {"dtype": "float16"} | flag | options
     decoded, held, method = run_engine(decode_and_measure, folder, on=on, **options)
-    reference = oracle.transformers_model(oracle_folder or layouts.decoded(folder))
+    reference = oracle.transformers_model(layouts.decoded(folder))
     assert_decodes_like(decoded, reference, tolerance)
     assert method == "ext_ascend"
-    assert held <= most * sum(path.stat().st_size for path in folder.glob("*.safetensors"))
+    stored = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
+    assert most is None or held <= most * stored
     return decoded
 
 
@@ -105,14 +111,64 @@ def test_graphs(tiny, tmp_path, on):
         assert not decoded.activity["waits"]
 
 
-@pytest.mark.parametrize(("model", "case"), [("phi3", "gptq_v2"), ("untied_llama", "awq")])
-def test_projections_that_are_fused_on_disk_and_a_quantized_head(tiny, tmp_path, model, case):
-    method, specs, options = CASES[case]
-    specs = {"lm_head": Spec(4, 32, False), **specs} if case == "gptq_v2" else specs
-    specs = (
-        {k.replace("mlp", r"mlp\.\w+_proj"): v for k, v in specs.items()}
-        if case != "awq"
-        else specs
+def test_projections_that_are_fused_on_disk_and_a_quantized_head(tiny, tmp_path):
+    specs = {"lm_head": Spec(8, None), LINEARS: Spec(4, 32, symmetric=False, desc_act=True)}
+    assert_serves(layouts.save(tiny("phi3"), tmp_path / "model", "gptq", specs), "cpu")
+
+
+def decode_after_reload(llm, folder):
+    llm.collective_rpc("reload_weights", kwargs={"weights_path": str(folder)})
+    return decode(llm)
+
+
+def test_repacked_weights_can_be_reloaded(tiny, tmp_path):
+    models.llama(tmp_path / "dense", seed=1)
+    other = layouts.save(tmp_path / "dense", tmp_path / "other", *CASES["mixed"][:2])
+    decoded = run_engine(decode_after_reload, saved(tiny, tmp_path, "mixed"), other, on="A2")
+    assert_decodes_like(decoded, oracle.transformers_model(layouts.decoded(other)), 0.06)
+
+
+@pytest.mark.parametrize("on", ["cpu", "A2"])
+@pytest.mark.parametrize("name", ["w4a16", "mixed"])
+def test_what_llm_compressor_wrote(tmp_path, name, on):
+    """The oracle is Transformers with compressed-tensors' own decompression."""
+    folder = shutil.copytree(
+        Path(__file__).parents[1] / "data/llm_compressor" / name, tmp_path / "m"
     )
-    folder = layouts.save(tiny(model), tmp_path / "model", method, specs, **options)
-    assert_serves(folder, "cpu")
+    tiny_tokenizer().save_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model(torch.tensor([[1]]))  # It decompresses at its first call.
+    weights = {name: model.get_parameter(name).float() for name in _dense_names(model.config)}
+    dense = transformers.LlamaForCausalLM(transformers.LlamaConfig(**_shape(model.config)))
+    dense.load_state_dict(weights)
+    dense.save_pretrained(layouts.decoded(folder))
+    assert_serves(folder, on, 0.06)
+
+
+def _shape(config):
+    return {key: value for key, value in config.to_dict().items() if key != "quantization_config"}
+
+
+def _dense_names(config):
+    with torch.device("meta"):
+        return transformers.LlamaForCausalLM(
+            transformers.LlamaConfig(**_shape(config))
+        ).state_dict()
+
+
+@pytest.mark.parametrize(
+    ("on", "options"),
+    [
+        ("950", {}),
+        (
+            "A2",
+            {"kv_transfer_config": {"kv_connector": "ExampleConnector", "kv_role": "kv_consumer"}},
+        ),
+    ],
+    ids=["950", "A2-consumer"],
+)
+@pytest.mark.parametrize("quantized", [r".*_(a|b)_proj", r".*\.q_b_proj"], ids=["all", "q_b_proj"])
+def test_latent_attention_never_fuses_quantized_projections(tiny, tmp_path, on, options, quantized):
+    folder = layouts.save(tiny("deepseek_v3"), tmp_path / "model", CT, {quantized: Spec(4, 32)})
+    decoded = assert_serves(folder, on, most=None, **options)
+    assert not [name for name in decoded.activity["calls"] if "mla_pr" in name]

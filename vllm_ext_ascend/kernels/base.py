@@ -111,6 +111,11 @@ class Kernel(ABC):
         """Whether this many tokens are rounded to int8, for which the check must allow."""
         return False
 
+    @property
+    def label(self) -> str:
+        """Its name in the log."""
+        return self.name
+
     def variant(self, tokens: int) -> str:
         """Name the path that this many tokens take, for `doctor` and benchmarks."""
-        return self.name
+        return self.label

@@ -20,7 +20,7 @@ def report(
     share = sum(tensor.nbytes for tensor in held) / (weights * matmul.dtype.itemsize)
     scheme = str(stored) if stored == matmul.scheme else f"{stored} rounded to {matmul.scheme}"
     kind = re.sub(r"^.*\.\d+\.", "", name)
-    _log_once(f"{kind}: {scheme} on the {kernel.variant(1)} kernel, {share:.3f} of its dense bytes")
+    _log_once(f"{kind}: {scheme} on the {kernel.label} kernel, {share:.3f} of its dense bytes")
     # A graph that was compiled for other kernels has other operands.
     if (config := get_current_vllm_config_or_none()) and config.model_config:
         hf_config = config.model_config.hf_config

@@ -76,7 +76,8 @@ class Vllm(Kernel):
     def rounds_inputs(self, tokens: int) -> bool:
         return _w8a8(self.matmul)
 
-    def variant(self, tokens: int) -> str:
+    @property
+    def label(self) -> str:
         chosen = getattr(self._scheme, "kernel", None) or getattr(self._scheme, "linear_kernel", "")
         return type(chosen).__name__ if chosen else self.name
 

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from unittest import mock
@@ -11,14 +10,18 @@ from unittest import mock
 import requests
 import torch
 import transformers
-from vllm_ext_ascend.ops.reference import ReferenceBackend
 
+from benchmarks.checkpoints import FOLDER
 from benchmarks.servers import server_options, stock_command
 from benchmarks.timing import default_device, describe, print_table, race, verdict
 from examples.probe import PROBE_ENV, weight_bytes
 from examples.server import COMMAND, serving
 from tests.support import models, wemm
 from vllm_ext_ascend import WeMMEmbedding, ops
+from vllm_ext_ascend.files.disk import staged
+from vllm_ext_ascend.weights.fp8_int4 import INT4
+from vllm_ext_ascend.weights.scheme import FP8
+from vllm_ext_ascend.weights.weight import QuantizedWeight
 
 TEXT = {
     "vocab_size": 248_078,
@@ -44,6 +47,16 @@ def save_dense(folder: Path) -> None:
     model = transformers.AutoModelForImageTextToText.from_config(config, dtype="bfloat16")
     model.save_pretrained(folder, save_original_format=False)
     wemm.save_side_files(folder)
+
+
+def checkpoints() -> tuple[Path, Path]:
+    """Return the dense model and the published layout, which are made once."""
+    if not (folder := FOLDER / "wemm").exists():
+        torch.manual_seed(0)
+        with staged(folder) as stage:
+            save_dense(stage / "dense")
+            wemm.save_published(stage / "dense", stage / "published")
+    return folder / "dense", folder / "published"
 
 
 def through_vllm(dense: Path, published: Path, device: torch.device) -> Iterator[list[object]]:
@@ -73,12 +86,20 @@ def through_vllm(dense: Path, published: Path, device: torch.device) -> Iterator
         yield growth("vLLM: seconds", times[1], times[0])
 
 
+def expand_and_multiply(
+    x: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor, int4: bool
+) -> torch.Tensor:
+    """Stands for the published class, which decodes each matrix for each call."""
+    matrix = QuantizedWeight(INT4 if int4 else FP8, codes, scales).dequantize()
+    return torch.nn.functional.linear(x, matrix.to(x.dtype), bias)
+
+
 def through_transformers(published: Path, device: torch.device) -> Iterator[list[object]]:
     model = WeMMEmbedding.from_pretrained(published, device_map=device)
     one, ten = (torch.randint(10, 250, (batch, 16)) for batch in (1, 10))
 
     def expanding() -> None:
-        with mock.patch.object(ops, "backend_for", lambda _: ReferenceBackend()):
+        with mock.patch.object(ops, "linear", expand_and_multiply):
             model.embedding(one)
 
     calls = {"one": lambda: model.embedding(one), "ten": lambda: model.embedding(ten)}
@@ -111,15 +132,10 @@ def growth(name: str, large: float, small: float) -> list[object]:
 
 
 def main() -> None:
-    torch.manual_seed(0)
-    device = default_device()
-    with tempfile.TemporaryDirectory() as work:
-        dense, published = Path(work) / "dense", Path(work) / "published"
-        save_dense(dense)
-        wemm.save_published(dense, published)
-        print(f"\nWeMM-2B's widths, 8 text and 8 vision layers, BF16. {describe(device)}\n")
-        rows = through_vllm(dense, published, device), through_transformers(published, device)
-        print_table(["Measure", "Ours", "Against", "Ratio", "Target"], itertools.chain(*rows))
+    device, (dense, published) = default_device(), checkpoints()
+    print(f"\nWeMM-2B's widths, 8 text and 8 vision layers, BF16. {describe(device)}\n")
+    rows = through_vllm(dense, published, device), through_transformers(published, device)
+    print_table(["Measure", "Ours", "Against", "Ratio", "Target"], itertools.chain(*rows))
 
 
 if __name__ == "__main__":

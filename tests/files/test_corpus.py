@@ -91,6 +91,7 @@ THOUGHT = [{"type": "thinking", "thinking": "q", "signature": "x"}, {"type": "te
         {"conversations": [{"from": "human", "value": "q"}, {"from": "gpt", "value": "a"}]},
         {"output": "a", "input": "", "instruction": "q"},
         {"prompt": "q", "completion": "a"},
+        {"choices": [{"message": {"reasoning": "q", "reasoning_content": "q", "content": "a"}}]},
         {"prompt": ASKED, "completion": [{"role": "assistant", "content": "a"}]},
         {"request": {"model": "m", "messages": ASKED}, "response": REPLY},
         {"response": {"status_code": 200, "body": {"choices": [{"text": "q\na"}]}}, "error": None},

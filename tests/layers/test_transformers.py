@@ -33,7 +33,8 @@ def assert_right(model, folder, atol=1e-3):
 )
 def test_logits_and_saving(tiny, name, tmp_path):
     folder = tiny(name, quantized=True)
-    model = load(folder, attn_implementation="eager")
+    # Transformers 5.10 ignores `dtype` for the text part of a multimodal model.
+    model = load(folder, attn_implementation="eager").to(torch.float32)
     assert_right(model, folder)
     mlp = [m for n, m in model.named_modules() if ".0.mlp." in n and hasattr(m, "weight")]
     assert {module.weight.dtype for module in mlp} == {torch.uint8}

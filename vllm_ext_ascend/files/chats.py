@@ -17,7 +17,7 @@ COLUMNS = (
 _INNER = (
     *COLUMNS,
     *("human", "user", "assistant", "gpt", "value", "parts", "summary", "delta", "refusal"),
-    *("candidates", "function_call"),
+    *("thought", "reasoning_details", "candidates", "function_call"),
 )
 _CALLS = ("tool_calls", "function_call", "tool_use")
 _NO_TEXT = ("type", "finish_reason", "error", "inline_data")
@@ -38,8 +38,8 @@ def texts(value: Any, key: str = "") -> Iterator[str]:
         if key in _CALLS or value.get("type") in _CALLS:
             yield json.dumps(value.get("function", value), ensure_ascii=False, default=str)
         elif inner := [name for name in _INNER if name in value]:
-            for name in inner:
-                yield from texts(value[name], name)
+            # Servers give one reasoning under two names.
+            yield from dict.fromkeys("\n".join(filter(None, texts(value[n], n))) for n in inner)
         elif value.keys() & {"role", "from"} and value.keys().isdisjoint(_NO_TEXT):
             raise UnknownMessageError(", ".join(map(str, value)))
     elif isinstance(value, int | float) and value == value:  # NaN is pandas' empty cell.

@@ -20,6 +20,7 @@ FORMATS = {
     **dict.fromkeys((".parquet", ".pq"), "Parquet"),
 }
 _UNREAD = (".xlsx", ".xls", ".ods", ".docx", ".pdf", ".zip", ".tar", ".tgz", ".arrow")
+_ABOVE_HEADER = re.compile(r'[\s,;|"]*$|sep=|#.|```')
 VALUE = "value"  # The column of a JSON value that is not an object.
 
 
@@ -56,6 +57,8 @@ class File:
             self.lines = itertools.chain(
                 itertools.repeat("\n", blank), filter(None, [first]), lines
             )
+            if self.format != "text" and first.startswith("```"):  # Copied with its code fence.
+                self.lines = ("\n" if line.startswith("```") else line for line in self.lines)
             # A pipe has no suffix, and JSON Lines are often saved as .txt.
             if re.match(r'\s*(\[\s*)?\{\s*"', first):
                 self.format = "JSON"
@@ -96,12 +99,13 @@ def read_list(path: Path, names: Sequence[str]) -> list[str]:
 
 
 def _has_header(lines: Sequence[str], names: Sequence[str]) -> bool:
-    """A lone name is a header only at the top, or below a title and an empty row."""
-    rows = [[cell for cell in tables.split(line) if cell] for line in lines[:50]]
-    return any(
-        {*map(column_name, row)} & {*map(column_name, names)} and (len(row) > 1 or not above)
-        for above, row in zip([[], *rows], rows, strict=False)
-    )
+    """A lone name is a header only at the top, or below an empty row or an export's remark."""
+    known = {column_name(name) for name in names}
+    for above, line in zip(["", *lines], lines[:50], strict=False):
+        row = [column_name(cell) for cell in tables.split(line) if cell]
+        if known.intersection(row) and (len(row) > 1 or _ABOVE_HEADER.match(above)):
+            return True
+    return False
 
 
 def _only_cells(path: Path, lines: Sequence[str], names: Sequence[str]) -> list[str]:

@@ -16,7 +16,7 @@ def check_values(name: str, tensor: torch.Tensor) -> None:
     else:
         extremes = torch.stack(tensor.aminmax())
         # Other tensors, such as masks and clipping bounds, may be infinite by design.
-        strict = name.endswith(("weight", "weight_scale"))
+        strict = name.endswith(("weight", "weight_scale", ".scales"))
         bad = (~extremes.isfinite() if strict else extremes.isnan()).any()
     if bad:
         raise InputError(f"{name} holds NaN or infinity; restore it from a sound copy")

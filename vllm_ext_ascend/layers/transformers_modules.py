@@ -23,7 +23,8 @@ class Quantized(nn.Module):
         self._one_scale = not scale.ndim
         self.register_buffer("weight", weight)
         self.register_buffer("weight_scale", scale)
-        self.settle()
+        if not weight.is_meta:  # Or else the loader expects the shapes in the file.
+            self.settle()
 
     def settle(self) -> None:
         """Call this after assigning a checkpoint's tensors to the buffers."""
@@ -43,7 +44,7 @@ class Quantized(nn.Module):
             codes = self.weight if self.weight.is_meta else self.weight.cpu()
             destination[f"{prefix}weight"] = codes.view(torch.float8_e4m3fn)
         if self._one_scale:
-            destination[f"{prefix}weight_scale"] = self.weight_scale[0, 0].clone()
+            destination[f"{prefix}weight_scale"] = self.weight_scale.flatten()[0].clone()
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
         weight, scale = f"{prefix}weight", f"{prefix}weight_scale"

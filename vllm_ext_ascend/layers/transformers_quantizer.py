@@ -34,6 +34,8 @@ class Fp8Int4Quantizer(HfQuantizer):
             del config.transformers_weights
         return config
 
+    update_attn_implementation = update_tp_plan  # That step in later releases.
+
     def _process_model_before_weight_loading(
         self, model: Any, checkpoint_files: list[str] | None = None, **_: Any
     ) -> None:

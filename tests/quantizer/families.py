@@ -24,6 +24,7 @@ def gemma3(folder, vision_mlp=144):
     special = {f"{name}_token": f"<{name}>" for name in ("boi", "eoi", "image")}
     tiny_tokenizer().save_pretrained(folder)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, extra_special_tokens=special)
+    tokenizer.add_tokens(["\n" * count for count in range(1, 5)])  # vLLM looks these up.
     tokens = {f"{key}_index": getattr(tokenizer, f"{key}_id") for key in special}
     config = transformers.Gemma3Config(
         text_config=text, vision_config=vision, mm_tokens_per_image=4, **tokens

@@ -52,6 +52,22 @@ def test_a_missing_part_of_an_unknown_model(cli, dense, out, part, named):
     assert named in cli("quantize", source, "-o", out, fails=True)
 
 
+def test_a_tensor_that_transformers_splits_fills_each_part(cli, tmp_path, out):
+    shapes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
+    config = transformers.NomicBertConfig(**shapes, num_hidden_layers=1, vocab_size=models.VOCAB)
+    models.save(transformers.NomicBertModel, config, tmp_path / "in")
+    cli("quantize", tmp_path / "in", "-o", out)
+    assert oracle.stored_tensors(out)["encoder.layers.0.attn.Wqkv.weight"].dtype == torch.uint8
+
+
+def test_a_model_with_code_and_names_of_its_own(cli, dense, out):
+    models.edit_config(source := dense("llama"), auto_map={"AutoModel": "own.Model"})
+    (source / "own.py").write_text("raise SystemExit('remote code ran')")
+    models.edit_tensors(source, lambda t: t.update({n.replace("mlp", "ffn"): t.pop(n) for n in [*t]}))
+    assert "told apart by name" in cli("quantize", source, "-o", out)
+    assert (out / "own.py").exists()
+
+
 def test_a_missing_shard_with_no_index(cli, dense, out):
     source = dense("llama")
     (source / INDEX).unlink()

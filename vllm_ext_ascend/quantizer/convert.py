@@ -39,7 +39,7 @@ def quantize(
     targets = plan(source, recipe)
     side_files = SideFiles(source)
     writer = (
-        Fp8Int4(targets)
+        Fp8Int4(source, targets)
         if scheme == METHOD
         else CompressedTensors(source, targets, scheme == "w8a8")
     )

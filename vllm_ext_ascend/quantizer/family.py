@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -35,7 +35,7 @@ class Family:
         }
 
     @staticmethod
-    def of(config: Mapping[str, Any]) -> "Family | None":
+    def of(config: Mapping[str, Any], tensors: Iterable[str]) -> "Family | None":
         """Return None for a model that Transformers does not have. Remote code is never run."""
         known = transformers.CONFIG_MAPPING
         config_class = known[kind] if (kind := config.get("model_type")) in known else None
@@ -44,17 +44,23 @@ class Family:
         else:
             causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
             model_class = config_class and causal.get(config_class, None)
-        if model_class is None or (kind and not config_class):
+        if model_class is None:
             return None
+        # A model with code of its own may share no more than its name with Transformers' class.
+        own_code = "auto_map" in config
         try:
             settled = (config_class or model_class.config_class).from_dict(copy.deepcopy(config))
             with torch.device("meta"):
-                return Family(model_class._from_config(settled, experts_implementation="eager"))
+                family = Family(model_class._from_config(settled, experts_implementation="eager"))
         except Exception as error:  # Each family has checks and errors of its own.
+            if own_code or isinstance(error, ImportError):
+                return None
             raise InputError(
                 f"config.json does not describe a {model_class.__name__} ({first_line(error)}); "
                 "correct it"
             ) from error
+        first = (name for name in tensors if re.fullmatch(r"(?!.*mtp)\D+\.0\.\D+\.weight", name))
+        return None if own_code and not all(family.locate(name)[0] for name in first) else family
 
     def locate(self, name: str) -> tuple[str | None, bool]:
         """Return the path that a tensor fills, if any, and whether it fills it as it is stored."""
@@ -75,7 +81,7 @@ class Family:
         return path, self._parts[path]
 
     def in_language_model(self, path: str) -> bool:
-        return self.text is self.model.config or self.part_of(path)[1].config is self.text
+        return type(self.part_of(path)[1].config) is type(self.text)
 
     def in_a_layer(self, path: str) -> bool:
         lists = (path[: index.start()] for index in re.finditer(r"\.\d+\.", path))
@@ -88,11 +94,14 @@ class Family:
     def check(self, headers: Mapping[str, Header], needs_head: bool) -> None:
         """Refuse a checkpoint that lacks a parameter, or has one of another shape."""
         filled = set(self.tied_tables())
+        splits = [converter.target_patterns for converter in self._converters]
         for name, header in headers.items():
             path, as_stored = self.locate(name)
             if path is None:
                 continue
             filled.add(path)
+            for first, *others in () if as_stored else splits:
+                filled.update(path.replace(first, other) for other in others if first in path)
             shape = tuple(self.state[path].shape)
             if as_stored and len(shape) > 1 and header.shape != shape:
                 raise InputError(

@@ -30,7 +30,7 @@ _FUSED_INTO = {part: whole for whole, parts in FUSED.items() for part in parts}
 _DENSE = re.compile(
     r"""
       (^|\.) (router | experts) (\.|$) | (^|\.) (gate | shared_expert_gate) (\.wg)? $
-    | \.kv_b_proj $ | \.indexer\.(wk | weights_proj) $      # latent and sparse attention
+    | \.kv_b_proj $ | \.indexer\.(wk | .*weights_proj) $      # latent and sparse attention
     """,
     re.VERBOSE,
 )
@@ -45,7 +45,7 @@ _NO_LINEAR = re.compile(
 )
 _FP8 = re.compile("self_attn|linear_attn|down_proj")
 # The delta net's gates: a few rows, which stock kernels refuse.
-_GATES = re.compile(r"\.in_proj_(a|b|ba)$")
+_GATES = re.compile(r"\.(in_proj_(a|b|ba)|linear_attn\.[ab]_proj)$")
 _TOWER = re.compile(r"(^|\.)\w*(vision|visual|audio|projector)\w*\.")
 
 

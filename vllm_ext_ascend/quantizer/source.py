@@ -38,7 +38,7 @@ class Source:
             if is_compressed(name, header) or name.endswith((".qweight", ".weight_packed", ".SCB")):
                 raise InputError(f"{model} is already quantized ({name} is {header}); {_ORIGINAL}")
         self._files: dict[str, Any] = {}
-        self.family = Family.of(self.config)
+        self.family = Family.of(self.config, self.headers)
         if self.family:
             # Sentence Transformers saves the backbone alone, under any architecture's name.
             self.family.check(self.headers, not (self.folder / "modules.json").exists())

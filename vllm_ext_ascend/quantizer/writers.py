@@ -1,5 +1,7 @@
 """The tensors and the config keys of each layout that `quantize` writes."""
 
+import functools
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -20,8 +22,8 @@ _EXPERTS = r"re:.*\.experts\.\d+\..*"
 
 
 class Fp8Int4:
-    def __init__(self, targets: Mapping[Matrix, Target]) -> None:
-        self.targets = targets
+    def __init__(self, source: Source, targets: Mapping[Matrix, Target]) -> None:
+        self.source, self.targets = source, targets
 
     def tensors(self, matrix: Matrix, weight: QuantizedWeight) -> dict[str, torch.Tensor]:
         codes = weight.codes.view(torch.float8_e4m3fn) if weight.scheme.fp8 else weight.codes
@@ -35,6 +37,8 @@ class Fp8Int4:
         int4 = (matrix.module for matrix, t in self.targets.items() if t.scheme.bits == 4)
         if not any(_DECODER_MLP.fullmatch(module) for module in int4):
             config[WEIGHTS_KEY] = "import-vllm_ext_ascend-before-loading.safetensors"
+            if text := self.source.config.get("text_config"):  # AutoModelForCausalLM reads no more.
+                config["text_config"] = text | {WEIGHTS_KEY: config[WEIGHTS_KEY]}
         return config
 
 
@@ -151,9 +155,14 @@ class CompressedTensors:
         family, path = self.source.family, self._path(matrix)
         if matrix.module.startswith("model.mtp.") and (n := self.source.text.get("num_layers")):
             yield from ("eh_proj", rf"re:.*layers\.({n}|{2 * n})\..*")
-        tower = re.search(r"\b(?!model\b|thinker\b|language_model\b)(\w+)\.", path)
-        if tower and family and path in family.modules and not family.in_language_model(path):
-            yield rf"re:(.*\.)?{tower[1]}\..*"
+        if family and path in family.modules and not family.in_language_model(path):
+            towers = (part for part in path.split(".")[:-1] if part not in self._compressed_parts)
+            yield from (rf"re:(.*\.)?{tower}\..*" for tower in itertools.islice(towers, 1))
+
+    @functools.cached_property
+    def _compressed_parts(self) -> set[str]:
+        names = (name for matrix in self.targets for name in self._names(matrix))
+        return {"model", "language_model", *(part for name in names for part in name.split("."))}
 
 
 def _experts_pattern(block: str) -> str:

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.mtp import checks
+from tests.mtp.reference import Reference
 from tests.support import models, mtp_models
 from tests.support.decoding import decode
 from tests.support.engine import PROMPTS, WITHOUT_PLUGIN, in_process, run_engine
@@ -121,6 +122,8 @@ TABLE = {
     "MTP, block-FP8 experts": ("A2", block_fp8, MTP),
     "MTP, ModelSlim": ("A2", model_slim, MTP | {"quantization": "ascend"}),
     "MTP, a peer's weights": ("A2", attentive, MTP | {"load_format": Double("peer")}),
+    "Qwen3-Next on the 950": ("950", attentive, {}),
+    "Qwen3-Next on the 310P": ("310P", attentive, {}),
     "Qwen3-Next, graphs": ("A2", attentive, {"graphs": True}),
 }
 
@@ -167,6 +170,14 @@ def test_folded_norms_follow_a_saved_state_and_an_update(tmp_path):
     assert ours == stock
     assert ours[0] != ours[1]
     assert (additions, fewer) == (1, 0)
+
+
+def test_longcat_drafts_from_a_peers_weights(tmp_path):
+    """Stock cannot build it on Ascend, whose proposer hands over the head in a way of its own."""
+    mtp_models.longcat(tmp_path, 0.25)
+    options = SMALL_STEPS | MTP | {"load_format": Double("peer")}
+    draft = run_engine(checks.first_draft, tmp_path, on="A2", **options)
+    checks.assert_right_draft(draft, Reference(tmp_path))
 
 
 def refusals(folders):

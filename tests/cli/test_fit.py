@@ -22,7 +22,7 @@ def fit(cli, folder, tmp_path, name, content, *options, **expected):
     return cli("head", folder, *options, **expected), head
 
 
-@pytest.mark.parametrize("quantized", [False])
+@pytest.mark.parametrize("quantized", [False, True])
 def test_the_rows_classify_new_text(cli, tiny, tmp_path, quantized):
     folder = tiny("llama", quantized)
     output, head = fit(cli, folder, tmp_path, "a.csv", CLEAN)

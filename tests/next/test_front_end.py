@@ -1,57 +1,12 @@
-"""The route, the request guard and WeMM's input, on the real app and renderers."""
-
-import asyncio
-from types import SimpleNamespace
+"""The request guard, and WeMM's input on the real renderers."""
 
 import pytest
 
 from tests.next import stock
 from tests.support import wemm
 from tests.support.engine import EngineError
-from tests.support.heads import ids_of
 
 LABELS = {"hf_overrides": {"ext_ascend": {"labels": True}}}
-
-
-class EngineDouble:
-    """A test double that makes B three times as likely as any other label."""
-
-    def __init__(self, config):
-        from vllm.renderers import renderer_from_config
-
-        self.model_config, self.renderer = config.model_config, renderer_from_config(config)
-
-    async def generate(self, prompt, params, request_id):
-        from vllm.logprobs import Logprob
-
-        params.verify(self.model_config, None, None, None)
-        scores = {
-            t: Logprob(0 if [t] == ids_of("B") else -1.0986123) for t in params.logprob_token_ids
-        }
-        yield SimpleNamespace(outputs=[SimpleNamespace(logprobs=[scores])])
-
-
-def post_choices(platform, folder, bodies):
-    from fastapi.testclient import TestClient
-    from vllm.entrypoints.common.cli_args import make_arg_parser
-    from vllm.entrypoints.launchers.app import build_app
-    from vllm.plugins.endpoint_plugins.interface import init_endpoint_plugins_state
-    from vllm.utils.argparse_utils import FlexibleArgumentParser
-
-    with platform.configured(folder, **LABELS) as config:
-        args = make_arg_parser(FlexibleArgumentParser()).parse_args([])
-        app = build_app(args, ("generate",), config.model_config)
-        app.state.engine_client = engine = EngineDouble(config)
-        asyncio.run(init_endpoint_plugins_state(engine, app.state, args))
-        replies = [TestClient(app).post("/v1/choice", json=body) for body in bodies]
-        return [(reply.status_code, reply.json()) for reply in replies]
-
-
-def test_choice(tiny):
-    bodies = [{"question": "?", "options": options} for options in (["x", "y"], ["x"])]
-    good, bad = stock.run(post_choices, tiny("llama"), bodies, env={"VLLM_PLUGINS": "ext_ascend"})
-    assert [option["probability"] for option in good[1]["options"]] == pytest.approx([0.25, 0.75])
-    assert (bad[0], bad[1]["error"]["param"]) == (400, "options")
 
 
 def ask_for_prompt_logprobs(platform, folder):

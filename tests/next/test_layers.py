@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from tests.next import stock
+from tests.next.attention import use_plain_attention
 from tests.support import oracle, qwen4exp
-from tests.support.ascend import layers as ascend
 from tests.support.engine import PROMPTS
 from tests.support.heads import DEFAULT_LABELS, assert_restricted, ids_of
 
@@ -15,8 +15,14 @@ HIDDEN = torch.randn(2, 128, generator=torch.Generator().manual_seed(0)).bfloat1
 
 
 def forward(platform, folder, options):
+    from vllm.forward_context import set_forward_context
+
+    tokens = torch.tensor(PROMPTS[1])
     with platform.configured(folder, dtype="float16", **options) as config:
-        return ascend.next_logits(platform.load_model(config), config, PROMPTS[1])[None]
+        model = platform.load_model(config)
+        use_plain_attention(model)
+        with torch.inference_mode(), set_forward_context(None, config, num_tokens=len(tokens)):
+            return model.compute_logits(model(tokens, torch.arange(len(tokens)), None)[-1:]).float()
 
 
 def test_forward_pass_with_a_compact_head(run, tiny):
@@ -31,7 +37,7 @@ def read_back(model):
     found = {}
     for layer in model.modules():
         method = getattr(layer, "quant_method", None)
-        if type(method).__name__ == "Fp8Int4LinearMethod":
+        if type(method).__name__ == "QuantizedLinearMethod":
             matrix = method.apply(layer, torch.eye(layer.input_size, dtype=torch.bfloat16)).T
             parts = matrix.split([part.rows for part in method.parts])
             found |= {p.name: m for p, m in zip(method.parts, parts, strict=True)}

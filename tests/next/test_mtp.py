@@ -5,16 +5,22 @@ import functools
 import pytest
 import torch
 
-from tests.mtp import test_on_ascend as on_ascend
+from tests.mtp import checks
 from tests.mtp.reference import Reference
-from tests.next import stock
-from tests.support.ascend import layers as ascend
+from tests.next import ascend, stock
+from tests.next.attention import use_plain_attention
 from tests.support.engine import EngineError
 from tests.support.heads import assert_restricted
 from vllm_ext_ascend.draft.vocab import write_draft_vocab
 from vllm_ext_ascend.files.hub import load_tokenizer
 
-TOKENS = on_ascend.TOKENS
+TOKENS = [*checks.PROMPTS[2], 11]
+MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}}
+# The gated delta net needs a runner's metadata.
+VARIANTS = {
+    "qwen3_next": {"layer_types": ["full_attention"] * 2},
+    "longcat": {"own_embedding": True},
+}
 KEPT = list(range(0, 300, 3))
 
 
@@ -39,17 +45,17 @@ def target_and_draft_logits(platform, folder, settings):
     from vllm_ext_ascend.models import startup
 
     startup._check_cpu_engine = lambda *_: None  # Its faults are in kernels that do not run here.
-    options = {"dtype": "float32", "hf_overrides": {"ext_ascend": settings}, **on_ascend.MTP}
+    options = {"dtype": "float32", "hf_overrides": {"ext_ascend": settings}, **MTP}
     with platform.configured(folder, enable_prefix_caching=False, **options) as config:
         if platform is ascend:  # Keep the experts' weights in the layout that they load in.
             from vllm_ascend.ops.fused_moe import routed_experts
 
             method = routed_experts.AscendUnquantizedFusedMoEMethod
             method.process_weights_after_loading = lambda *_: None
-        target = (on_ascend.load if platform is ascend else platform.load_model)(config)
+        target = platform.load_model(config)
         drafter = load_eagle_model(target, config)
         for model in (target, drafter):
-            on_ascend.use_plain_attention(model)
+            use_plain_attention(model)
             for block in model.modules():
                 if hasattr(block, "experts"):
                     block.experts.forward = functools.partial(plain_experts, block)
@@ -62,9 +68,9 @@ def target_and_draft_logits(platform, folder, settings):
             return logits, drafter.compute_logits(output[-1:]), classes
 
 
-@pytest.mark.parametrize("name", on_ascend.VARIANTS)
+@pytest.mark.parametrize("name", VARIANTS)
 def test_target_and_drafter(run, checkpoint, tmp_path, name):
-    folder, file = checkpoint(name, **on_ascend.VARIANTS[name]), tmp_path / "vocab.safetensors"
+    folder, file = checkpoint(name, **VARIANTS[name]), tmp_path / "vocab.safetensors"
     write_draft_vocab(file, KEPT, 300, load_tokenizer(folder))
     logits, draft, classes = run(target_and_draft_logits, folder, {"draft_vocab": str(file)})
     assert all(module.startswith("vllm_ext_ascend.") for module in classes)

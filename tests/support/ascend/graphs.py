@@ -62,7 +62,9 @@ def _repeat(function, args, kwargs, result):
     """Write into the tensors that the capture returned, which later steps read."""
     fresh = function(*args, **kwargs)
     for old, new in zip(tree_leaves(result), tree_leaves(fresh), strict=False):
-        if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
+        if isinstance(new, torch.ScriptObject):  # A collective, which Gloo runs in a thread.
+            torch.distributed.Work.unbox(new).wait()
+        elif isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
             old.copy_(new)
 
 
@@ -79,6 +81,12 @@ def launch(function, /, *args, **kwargs):
     return result
 
 
+def _waits(function, args):
+    if function is torch.ops.aten.index.Tensor:  # Only a mask makes its shape depend on data.
+        return any(index is not None and index.dtype == torch.bool for index in args[1])
+    return bool(_WAITS & set(function.tags))
+
+
 class _Recorder(TorchDispatchMode):
     supports_higher_order_operators = True
 
@@ -90,7 +98,7 @@ class _Recorder(TorchDispatchMode):
         if function.namespace in ("vllm", "ext_ascend"):  # Python, so record what it launches.
             with self:
                 return function.redispatch(torch._C.DispatchKeySet(keys.CPU), *args, **kwargs)
-        if _WAITS & set(function.tags):
+        if _waits(function, args):
             frames = reversed(traceback.extract_stack())
             frame = next(frame for frame in frames if "/vllm" in frame.filename)
             Graph.waits.add(f"{function.name()} at {frame.filename}:{frame.lineno}")

@@ -28,6 +28,10 @@ def install():
     after_import("vllm.compilation.wrapper", devices.hide_from_dynamo)
     after_import("vllm_ascend.cpu_binding", _skip("bind_cpus"))
     after_import("vllm_ascend.model_executor.warmup.kernel_warmup", _skip("kernel_warmup"))
+    # This one refuses a tensor whose device is not named "npu".
+    after_import(
+        "vllm_ascend._310p.ops.fla.chunk_gated_delta_rule", _skip("_require_ascend_chunk_ops")
+    )
     after_import("vllm_ext_ascend.kernels.selection", lambda m: _use_npu_kernels(m.PACKAGES))
     torch.accelerator.synchronize = lambda *_: None  # Dynamo needs a function of its own.
 

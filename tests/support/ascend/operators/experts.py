@@ -3,6 +3,7 @@
 import torch
 from torch import distributed
 
+from tests.support.ascend.operators import named
 from tests.support.npu_double import operator, require
 
 
@@ -44,9 +45,11 @@ def npu_moe_token_permute(chip, tokens, ids, count, padded):
 @operator
 def npu_moe_token_unpermute(chip, rows, places, weights, padded, shape):
     picked = rows[places.long()]
-    return (
-        picked if weights is None else (picked.view(*weights.shape, -1) * weights[..., None]).sum(1)
-    )
+    if weights is None:
+        return picked
+    # Another rank's picks have no weight, and point at a row that may be uninitialised padding.
+    weights = weights[..., None]
+    return (picked.view(*weights.shape[:2], -1) * weights).where(weights != 0, 0).sum(1)
 
 
 def _from_all_ranks(tensor):
@@ -76,10 +79,16 @@ def npu_moe_distribute_combine_v2(
     return (picked.view(ranks, *ids.shape, -1)[rank] * weights[..., None]).sum(1).to(rows.dtype)
 
 
-def moe_gating_top_k(x, k, renorm, routed_scaling_factor, bias_opt, **_):
-    """vllm-ascend's own router kernel, for softmax scores in one group."""
-    scores = x.float().softmax(-1)
+def moe_gating_top_k(x, k, renorm, norm_type, group_count, routed_scaling_factor, bias_opt, **_):
+    """vllm-ascend's own router kernel. Sigmoid scores are always normalised."""
+    require(group_count == 1, "the double knows one group of experts only")
+    scores = x.float().sigmoid() if norm_type else x.float().softmax(-1)
     ids = (scores if bias_opt is None else scores + bias_opt).topk(k).indices
     weights = scores.gather(-1, ids)
-    weights = weights / weights.sum(-1, keepdim=True) if renorm else weights
+    weights = weights / weights.sum(-1, keepdim=True) if renorm or norm_type else weights
     return (weights * routed_scaling_factor).to(x.dtype), ids, scores
+
+
+@named.operator
+def npu_moe_gating_top_k(bias, **rest):
+    return moe_gating_top_k(bias_opt=bias, **rest)

@@ -26,6 +26,7 @@ _SHAPES = {
         _row_statistics(x),
         x.new_empty(x.shape),
     ),
+    "npu_apply_rotary_pos_emb": lambda q, k, *_, **__: (q.new_empty(q.shape), k.new_empty(k.shape)),
     "npu_swiglu": lambda x, *_: x.new_empty((*x.shape[:-1], x.shape[-1] // 2)),
 }
 

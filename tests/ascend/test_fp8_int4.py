@@ -1,0 +1,183 @@
+"""fp8_int4 checkpoints, against Transformers on the decoded weights."""
+
+import shutil
+import sys
+from unittest import mock
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tests.ascend.checks import (
+    EXACT,
+    TOLERANCE,
+    assert_graphs_ran,
+    case,
+    methods,
+    obey_graph_rules,
+    on_devices,
+)
+from tests.support import ascend, models, oracle
+from tests.support.decoding import assert_decodes_like, decode
+from tests.support.engine import EngineError, in_process, resident_tensors, run_engine, with_engine
+from vllm_ext_ascend.cli import main
+
+INT8_TOLERANCE = 0.08
+QKV, GATE_UP = "model.layers.0.self_attn.qkv_proj", "model.layers.0.mlp.gate_up_proj"
+MATMULS = {"npu_weight_quant_batchmatmul", "npu_grouped_matmul", "npu_quant_matmul"}
+
+
+def quantized(source, folder, *flags):
+    main(["quantize", str(source), "-o", str(folder), *flags])
+    return folder
+
+
+def held(tensors, layer):
+    """Return the bytes of a layer's tensors."""
+    kinds = [kind for name, kind in tensors.items() if name.startswith(f"{layer}.")]
+    return sum(torch.Size(shape).numel() * getattr(torch, t[6:]).itemsize for t, shape in kinds)
+
+
+def decode_and_look(llm):
+    obey_graph_rules(llm)
+    return decode(llm), llm.apply_model(methods)[0], llm.apply_model(resident_tensors)[0]
+
+
+@pytest.mark.parametrize(
+    ("on", "dtype", "options"),
+    [
+        case("A2", "bfloat16"),
+        case("A2", "float16", graphs=True),
+        case("A2", "float16", tensor_parallel_size=2, graphs=True),
+        case("A3", "float16"),
+        case("950", "bfloat16"),
+        case("950", "float16", graphs=True),
+        case("310P", "float16"),
+        case("310P", "float16", graphs=True),
+        *on_devices("float16"),
+        *on_devices("float16", graphs=True),
+    ],
+)
+def test_it_decodes_exactly_and_stays_compressed(llama, capsys, on, dtype, options):
+    decoded, layers, tensors = run_engine(
+        decode_and_look, llama, on=on, dtype=dtype, env=EXACT, **options
+    )
+    assert_decodes_like(decoded, oracle.transformers_model(llama), TOLERANCE[dtype])
+    assert_graphs_ran(decoded, on, options)
+    assert "failed its check" not in capsys.readouterr().out
+    ours = [name for name, (_, method) in layers.items() if method == "ours"]
+    assert len(ours) == 10
+    stored = sum(tensor.nbytes for tensor in oracle.stored_tensors(llama).values())
+    ranks = options.get("tensor_parallel_size", 1)
+    assert sum(held(tensors, name) for name in ours) <= 1.1 * stored / ranks
+    if on != "cuda":
+        assert all(layers[name][0].startswith("Ascend") for name in ours)
+    if on in ascend.CHIPS:
+        assert bool(MATMULS & set(decoded.activity["calls"])) == (on != "310P")
+
+
+@pytest.mark.parametrize(("on", "options"), [case("950"), case("A2", graphs=True), *on_devices()])
+def test_latent_attention_and_dense_experts(tiny, on, options):
+    folder = tiny("deepseek_v3", quantized=True)
+    # vLLM's hook takes the word `update` in vllm-ascend's forward pass for a change of buffers.
+    env = EXACT | {"VLLM_USE_BYTECODE_HOOK": "0"}
+    decoded = run_engine(decode, folder, on=on, env=env, **options)
+    assert_decodes_like(decoded, oracle.transformers_model(folder), TOLERANCE["float16"])
+    assert_graphs_ran(decoded, on, options)
+
+
+class Fills(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.dtypes = set()
+
+    def __torch_dispatch__(self, function, _, args=(), kwargs=None):
+        if "fill_" in function.name():
+            self.dtypes.add(args[0].dtype)
+        return function(*args, **kwargs or {})
+
+
+def filled_dtypes(folder):
+    with Fills() as fills:
+        with_engine(repr, folder, on="310P")
+    return fills.dtypes
+
+
+def test_the_310p_fills_no_bfloat16_as_it_loads(llama):
+    dtypes = in_process(filled_dtypes, llama, on="310P")
+    assert dtypes
+    assert torch.bfloat16 not in dtypes
+
+
+def first_ranks_methods(llm):
+    return llm.apply_model(methods)[0]
+
+
+@pytest.mark.parametrize(("on", "suffix"), [("A2", ""), ("310P", "310")])
+def test_kept_layers_have_ascends_own_methods(tiny, tmp_path, on, suffix):
+    folders = tiny("qwen3_next"), quantized(tiny("qwen3_next"), tmp_path / "m", "--keep", "o_proj")
+    dense, ours = (run_engine(first_ranks_methods, folder, on=on) for folder in folders)
+    kept = {name: kinds for name, kinds in ours.items() if kinds[1] != "ours"}
+    assert kept.items() < dense.items()
+    assert kept["model.layers.1.self_attn.o_proj"][1] == "AscendUnquantizedLinearMethod"
+    assert f"AscendUnquantizedFusedMoEMethod{suffix}" in {method for _, method in kept.values()}
+
+
+def decode_and_hash(llm):
+    return *decode_and_look(llm), llm.llm_engine.vllm_config.compute_hash()
+
+
+def test_each_int8_setting(llama):
+    hashes, model = {}, oracle.transformers_model(llama)
+    for choice, int8 in {"none": [], "": [QKV], "fp8": [QKV], "all": [QKV, GATE_UP]}.items():
+        env = {"EXT_ASCEND_INT8": choice} if choice else {}
+        decoded, _, tensors, hashes[choice] = run_engine(decode_and_hash, llama, on="A2", env=env)
+        assert_decodes_like(decoded, model, INT8_TOLERANCE)
+        found = {name.rpartition(".")[0] for name, (t, _) in tensors.items() if t == "torch.int8"}
+        assert found & {QKV, GATE_UP} == set(int8), choice
+    assert len({hashes[choice] for choice in ("none", "fp8", "all")}) == 3, "for the compile cache"
+
+
+def decode_with_broken_matmuls(folder):
+    for name in MATMULS:
+        setattr(sys.modules["torch_npu"], name, mock.Mock(side_effect=RuntimeError("error 561000")))
+    return with_engine(decode, folder, on="A2")
+
+
+def test_broken_kernels_leave_the_model_exact(llama, capsys):
+    decoded = in_process(decode_with_broken_matmuls, llama, on="A2", env={"EXT_ASCEND_INT8": "all"})
+    assert_decodes_like(decoded, oracle.transformers_model(llama), TOLERANCE["float16"])
+    assert "RuntimeError: error 561000" in capsys.readouterr().out
+
+
+def reload_and_decode(llm, folder):
+    llm.collective_rpc("reload_weights", kwargs={"weights_path": str(folder)})
+    return decode(llm)
+
+
+def test_int8_takes_new_weights(tiny, tmp_path):
+    models.llama(tmp_path / "dense", seed=1)
+    other = quantized(tmp_path / "dense", tmp_path / "other")
+    folder, env = tiny("llama", quantized=True), {"EXT_ASCEND_INT8": "all"}
+    decoded = run_engine(reload_and_decode, folder, other, on="A2", env=env)
+    assert_decodes_like(decoded, oracle.transformers_model(other), INT8_TOLERANCE)
+
+
+@pytest.mark.parametrize(
+    ("on", "message"), [("310P", "needs an Ascend A2"), ("cpu", "is for Ascend NPUs only")]
+)
+def test_int8_is_refused_where_it_has_no_kernel(llama, on, message):
+    with pytest.raises(EngineError, match=f"EXT_ASCEND_INT8 {message}"):
+        run_engine(repr, llama, on=on, env={"EXT_ASCEND_INT8": "fp8"})
+
+
+def test_a_quantized_latent_projection(tiny, tmp_path):
+    def to_fp8(tensors):
+        for name in [name for name in tensors if "kv_b_proj" in name]:
+            tensors[name] = (64 * tensors[name]).to(torch.float8_e4m3fn)
+            tensors[f"{name}_scale"] = torch.full((len(tensors[name]), 1), 1 / 64).bfloat16()
+
+    folder = shutil.copytree(tiny("deepseek_v3", quantized=True), tmp_path / "model")
+    models.edit_tensors(folder, to_fp8)
+    decoded = run_engine(decode, folder, on="A2", env=EXACT)
+    assert_decodes_like(decoded, oracle.transformers_model(folder), TOLERANCE["float16"])

@@ -54,10 +54,7 @@ class PlantedLoader(DummyModelLoader):
 
         parameter: nn.Parameter
         for name, parameter in model.named_parameters():
-            if name == "draft_head.weight":
-                rows = head(torch.empty(shape, dtype=torch.bfloat16))
-                model.draft_head.load_weights([("weight", rows)])
-            elif name == "lm_head.weight":
+            if name == "lm_head.weight":
                 head(parameter)
             elif name.endswith(("embed_tokens.weight", "own_embedding.weight")):
                 tiled(parameter)[:DRAFT_ROWS] = table

@@ -3,15 +3,11 @@
 from typing import TypedDict
 
 from vllm.config import ModelConfig, VllmConfig
-from vllm.tokenizers import cached_tokenizer_from_config
 
-from vllm_ext_ascend.constants import GROUP_SIZE
-from vllm_ext_ascend.draft.vocab import read_draft_vocab
-from vllm_ext_ascend.errors import InputError
-from vllm_ext_ascend.settings import KEY, Settings
+from vllm_ext_ascend.draft.drafters import check_drafter
+from vllm_ext_ascend.settings import Settings
 
 _ATTRIBUTE = "ext_ascend_draft"
-_TARGETS = ("Qwen3NextForCausalLM", "LongcatFlashForCausalLM")
 
 
 class DraftSpec(TypedDict):
@@ -30,22 +26,14 @@ def resolved(target: ModelConfig) -> DraftSpec | None:
 def resolve(config: VllmConfig, settings: Settings) -> None:
     if not (settings.draft_vocab or settings.draft_head):
         return
-    model = config.model_config
-    name = f"{KEY}.{'draft_vocab' if settings.draft_vocab else 'draft_head'}"
-    if not uses_mtp(config):
-        raise InputError(
-            f"{name} needs MTP; drop it, or add "
-            """--speculative-config '{"method": "mtp", "num_speculative_tokens": 1}'"""
-        )
-    if model.architecture not in _TARGETS:
-        raise InputError(
-            f"{name} works with {' and '.join(_TARGETS)}, not {model.architecture}; drop it"
-        )
-    if settings.draft_head and model.get_hidden_size() % GROUP_SIZE:
-        raise InputError(
-            f"{KEY}.draft_head needs a hidden size that is a multiple of {GROUP_SIZE}, "
-            f"not {model.get_hidden_size()}; drop it"
-        )
+    from vllm.tokenizers import cached_tokenizer_from_config
+
+    from vllm_ext_ascend.draft.vocab import read_draft_vocab
+
+    model, speculative = config.model_config, config.speculative_config
+    drafter = (speculative and speculative.draft_model_config) or model
+    asked = vars(speculative) if speculative else {}
+    check_drafter(settings, asked, model.hf_config.to_dict(), drafter.hf_config.to_dict())
     token_ids = None
     if settings.draft_vocab:
         tokenizer = cached_tokenizer_from_config(model)

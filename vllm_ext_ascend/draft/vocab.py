@@ -1,4 +1,4 @@
-"""Draft vocabularies: the tokens that an MTP drafter may propose."""
+"""Draft vocabularies: the tokens that a drafter may propose."""
 
 import hashlib
 import json
@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.files.disk import staged
-from vllm_ext_ascend.head.file import FORMAT_VERSION, read_token_ids
+from vllm_ext_ascend.files.token_ids import FORMAT_VERSION, read_token_ids
 
 _REDO = "write it for this model with `vllm-ext-ascend draft-vocab`"
 

@@ -12,6 +12,7 @@ from tests.support.ascend.operators import (
     attention,
     delta_net,
     delta_net_310p,
+    drafting,
     experts,
     latent,
 )
@@ -51,6 +52,7 @@ def install(npu):
     for owner, kernels in (
         (npu, atlas_310p.KERNELS),
         (torch.ops._C_ascend, delta_net_310p.KERNELS),
+        (torch.ops._C_ascend, (drafting.npu_copy_and_expand_eagle_inputs,)),
         (importlib.import_module("fla_npu.ops.ascendc"), delta_net.KERNELS),
         (
             torch.ops._C_ascend,

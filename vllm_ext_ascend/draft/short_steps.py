@@ -1,0 +1,135 @@
+"""Keep a gated delta net right in a step with fewer drafts than usual, as near `max_model_len`.
+
+A step leaves one recurrent state for each of its tokens, and the next must continue from the last
+accepted one. In vLLM 0.30 and vllm-ascend 0.30 that holds only while every request has all its
+drafts in every step:
+
+- A request with no drafts takes the plain path, which reads the first state.
+- Ascend's kernel finds a state by its token's place in the batch, but is handed a table with a
+  full row for each request. After one short request, the neighbours get each other's states.
+- The V1 runner forgets what was accepted if the request sits a step out.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
+from vllm.v1.attention.backends.utils import mamba_get_block_table_tensor
+
+from vllm_ext_ascend.compat import wrap
+
+
+def after_builder_init(
+    original: Callable[..., None], builder: Any, *args: Any, **kwargs: Any
+) -> None:
+    original(builder, *args, **kwargs)
+    cache = builder.kv_cache_spec
+    if len(cache.shapes) == 2 and cache.num_speculative_blocks >= builder.num_spec > 0:
+        builder.moves_states = True
+        wrap(builder, "build", functools.partial(_build, builder))
+
+
+def _build(
+    builder: Any,
+    original: Callable[..., Any],
+    common_prefix_len: int,
+    common_attn_metadata: Any,
+    num_accepted_tokens: torch.Tensor | None = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    batch, accepted = common_attn_metadata, num_accepted_tokens
+    lengths = batch.query_start_loc_cpu.diff().tolist()
+    short = [row for row, length in enumerate(lengths) if 0 < length <= builder.num_spec]
+    if not short or accepted is None:
+        return original(common_prefix_len, batch, accepted, *args, **kwargs)
+    known = builder.vllm_config.compilation_config.static_forward_context
+    layers = [known[name] for name in builder.layer_names]
+    by_token = getattr(layers[0], "_forward_core", wrap).__module__ == "vllm_ascend.ops.gdn"
+    counts = accepted.tolist()
+    if behind := [row for row in short if row < len(counts) and counts[row] > 1]:
+        mode = builder.vllm_config.cache_config.mamba_cache_mode
+        slots = mamba_get_block_table_tensor(
+            batch.block_table_tensor, batch.seq_lens, builder.kv_cache_spec, mode
+        )
+        for row in behind:
+            _move_to_front(layers, slots[row, : counts[row]].tolist())
+            counts[row] = 1
+        accepted = accepted.new_tensor(counts)
+    metadata = original(common_prefix_len, batch, accepted, *args, **kwargs)
+    if by_token and metadata.num_spec_decodes:
+        # The convolution keeps its own reference to the table.
+        metadata.spec_state_indices_tensor = _by_token(metadata)
+    return metadata
+
+
+def _move_to_front(layers: list[Any], slots: list[int]) -> None:
+    """Leave a request's states as if its last step had been one token. `slots` were accepted."""
+    first, shift = slots[0], len(slots) - 1
+    for layer in layers:
+        convolution, recurrent = layer.kv_cache
+        recurrent[first] = recurrent[slots[-1]]
+        history = convolution[first].T if is_conv_state_dim_first() else convolution[first]
+        history[:-shift] = history[shift:].clone()
+
+
+def _by_token(metadata: Any) -> torch.Tensor:
+    table, lengths = metadata.spec_state_indices_tensor, metadata.spec_query_start_loc.diff()
+    return torch.cat([row[:length] for row, length in zip(table, lengths.tolist(), strict=False)])
+
+
+def after_runner_init(
+    original: Callable[..., None], runner: Any, *args: Any, **kwargs: Any
+) -> None:
+    original(runner, *args, **kwargs)
+    if runner.speculative_config and runner.model_config.is_hybrid:
+        counts = _AcceptedCounts(runner)
+        wrap(runner, "_update_states", counts.remember)
+        wrap(runner, "_prepare_inputs", counts.restore)
+        wrap(runner, "_build_attention_metadata", counts.hand_over)
+
+
+class _AcceptedCounts:
+    """Gets the number of accepted tokens to the builder in every step, as the V2 runner does."""
+
+    def __init__(self, runner: Any) -> None:
+        self.runner = runner
+        self.resting: dict[str, int] = {}
+
+    @property
+    def needed(self) -> bool:
+        groups = (group for groups in self.runner.attn_groups for group in groups)
+        return any(hasattr(group.get_metadata_builder(), "moves_states") for group in groups)
+
+    def remember(self, original: Callable[..., Any], step: Any) -> Any:
+        runner, rows = self.runner, self.runner.input_batch.req_id_to_index
+        leaving = rows.keys() - step.num_scheduled_tokens.keys() - step.finished_req_ids
+        if leaving and self.needed:
+            runner.num_accepted_tokens_event.synchronize()
+            counts = runner.input_batch.num_accepted_tokens_cpu
+            if runner.use_async_scheduling and hasattr(runner, "_sync_num_accepted_tokens"):
+                counts = runner.num_accepted_tokens.np  # Where Ascend's runner has them then.
+            self.resting |= {request: int(counts[rows[request]]) for request in leaving}
+        for request in (*step.finished_req_ids, *step.scheduled_cached_reqs.resumed_req_ids):
+            self.resting.pop(request, None)
+        return original(step)
+
+    def restore(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        inputs = original(*args, **kwargs)
+        batch, accepted = self.runner.input_batch, self.runner.num_accepted_tokens
+        for request in self.resting.keys() & batch.req_id_to_index.keys():
+            row, count = batch.req_id_to_index[request], self.resting.pop(request)
+            accepted.gpu[row] = accepted.np[row] = batch.num_accepted_tokens_cpu[row] = count
+        return inputs
+
+    def hand_over(self, original: Callable[..., Any], **options: Any) -> Any:
+        runner = self.runner
+        real = options.get("logits_indices") is not None
+        if real and not options["use_spec_decode"] and self.needed:
+            accepted = runner.num_accepted_tokens.gpu[: options["num_reqs"]]
+            if max(accepted.tolist()) > 1:
+                runner.num_decode_draft_tokens.np.fill(-1)
+                options["use_spec_decode"] = True
+        return original(**options)

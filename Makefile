@@ -55,9 +55,9 @@ chart: setup
 	$(BIN)/uv run --quiet --isolated --no-project --with matplotlib python -m benchmarks.chart
 
 lock: setup
-	$(BIN)/uv pip compile requirements/cpu.in --override requirements/overrides.in \
+	$(BIN)/uv pip compile setup.py requirements/cpu.in --override requirements/overrides.in \
 		--universal --python-version 3.10 --generate-hashes --no-annotate \
 		--custom-compile-command "make lock" --quiet -o requirements/cpu.lock
-	$(BIN)/uv pip compile requirements/next.in \
+	$(BIN)/uv pip compile setup.py requirements/next.in \
 		--universal --python-version 3.11 --generate-hashes --no-annotate \
 		--custom-compile-command "make lock" --quiet -o requirements/next.lock

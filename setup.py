@@ -9,7 +9,7 @@ ROOT = Path(__file__).parent
 setup(
     name="vllm-ext-ascend",
     version=VERSION,
-    description="Compact heads, FP8/int4 layers and MTP for vLLM on Ascend NPUs and CUDA GPUs",
+    description="Compressed weights, decisions and cheap draft heads for vLLM on Ascend and CUDA",
     long_description=(ROOT / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     license="Apache-2.0",
@@ -21,12 +21,18 @@ setup(
     },
     # Unpinned: the engine decides these versions, and they differ between Ascend and CUDA.
     install_requires=[
+        "backports.zstd; python_version < '3.14'",
+        "charset-normalizer",
         "huggingface-hub",
         "packaging",
-        "safetensors",
+        "pillow",
+        "pyarrow",
+        "pydantic",
+        "safetensors>=0.8",
         "torch",
         "tqdm",
         "transformers",
+        "xopen>=2",
     ],
     extras_require={
         "cuda": ["vllm>=0.30.0,!=0.31.*,!=0.32.*,!=0.33.*,!=0.34.*,<0.36"],

@@ -65,8 +65,7 @@ def install_beside_engine(python: Path, folder: Path) -> None:
     constraints = folder / "engine-constraints.txt"
     constraints.write_text("".join(f"{name}==={metadata.version(name)}\n" for name in names))
     install = ("-m", "pip", "install", "--quiet")
-    run(python, *install, "-c", str(constraints), "-r", "requirements/tools.in")
-    run(python, *install, "--no-deps", "--editable", ".")
+    run(python, *install, "-c", str(constraints), "-r", "requirements/tools.in", "-e", ".")
 
 
 def main() -> None:

@@ -1,12 +1,13 @@
 PYTHON ?= python3
-# The modules of benchmarks/ that `make bench` runs. These two need no model and no vLLM.
-BENCHMARKS ?= linear head
+# The modules of benchmarks/ that `make bench` runs. By default, those that suit the device.
+BENCHMARKS ?=
 BIN := .venv/bin
 READY := .venv/.ready
 VENDOR := .venv/vendor/.ready
 NEXT := .venv-next
+LLAMA := build/llama
 
-.PHONY: setup demo demo-ascend test test-install test-next lint bench chart lock
+.PHONY: setup demo demo-ascend test test-quick test-install test-next lint llama bench chart lock
 
 setup: $(READY) $(VENDOR)
 
@@ -28,6 +29,9 @@ demo-ascend: setup
 test: setup
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
+test-quick: setup
+	$(BIN)/pytest -n 2 --dist loadfile QUICK
+
 test-install: setup
 	$(BIN)/pytest tests/install
 
@@ -48,8 +52,14 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# llama.cpp, compiled for this machine, as a rival in `make bench`.
+llama: setup
+	$(BIN)/uv venv -q --clear $(LLAMA)
+	$(BIN)/uv pip install -q -p $(LLAMA) --no-cache --no-binary llama-cpp-python -r requirements/llama.txt
+
 bench: setup
-	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
+	$(BIN)/python -m benchmarks $(BENCHMARKS)
+	$(MAKE) chart
 
 chart: setup
 	$(BIN)/uv run --quiet --isolated --no-project --with matplotlib python -m benchmarks.chart

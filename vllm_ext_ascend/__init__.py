@@ -1,4 +1,4 @@
-"""A vLLM plugin: compact heads, FP8/int4 layers and MTP. Importing it loads no torch or vLLM."""
+"""A vLLM plugin: quantized weights, decisions and MTP. Importing it loads no torch or vLLM."""
 
 from importlib import import_module
 from typing import Any

@@ -39,6 +39,11 @@ def has_v1_sampler() -> bool:
     return vllm_line() == "0.30"
 
 
+def loses_recurrent_states() -> bool:
+    """Whether a step with fewer drafts than usual continues from the wrong state."""
+    return vllm_line() == "0.30"
+
+
 def takes_cpu_patches() -> bool:
     return vllm_line() == "0.30"
 
@@ -65,7 +70,7 @@ def qwen3_5_class() -> Any:
 
 
 def wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
-    """Route calls of `owner.name` through `wrapper`, which takes the original first."""
+    """Pass calls of `owner.name` through `wrapper`, which takes the original first."""
     original = getattr(owner, name)
 
     @functools.wraps(original)

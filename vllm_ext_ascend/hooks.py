@@ -1,6 +1,6 @@
 """Where the plugin enters vLLM. Every vLLM process reads this, so it imports nothing heavy.
 
-Each wrapper does nothing unless a setting or a checkpoint asks for it.
+Each wrapper leaves a right answer as it is, unless a setting or a checkpoint asks for more.
 """
 
 import functools
@@ -8,16 +8,21 @@ import importlib
 from types import ModuleType
 
 from vllm_ext_ascend import compat
-from vllm_ext_ascend.decisions import hooks as decision_hooks
-from vllm_ext_ascend.draft import hooks as draft_hooks
-from vllm_ext_ascend.files import hooks as file_hooks
-from vllm_ext_ascend.layers import hooks as layer_hooks
 from vllm_ext_ascend.models import CLASSES
 from vllm_ext_ascend.models.wemm import ARCHITECTURE as WEMM
-from vllm_ext_ascend.models.wemm import hooks as wemm_hooks
 from vllm_ext_ascend.patching import Hook, after_import
 
+_LOADERS = "vllm.model_executor.model_loader"
+_SIDE_FILES = "With no index, it loads every safetensors file, even a head file."
+_PROPOSERS = (
+    "vllm.v1.spec_decode.llm_base_proposer:SpecDecodeBaseProposer",
+    "vllm.v1.worker.gpu.spec_decode.speculator:DraftModelSpeculator",
+    "vllm_ascend.spec_decode.llm_base_proposer:AscendSpecDecodeBaseProposer",
+)
+_V2_SAMPLER = "vllm.v1.worker.gpu.spec_decode.rejection_sampler:RejectionSampler"
+
 HOOKS = [
+    # Configs and models
     Hook(
         "vllm.config.vllm:VllmConfig.try_verify_and_update_config",
         "lifecycle:read_settings",
@@ -44,12 +49,149 @@ HOOKS = [
         "models.norms:fold_after_reload",
         "A reload may write to a norm's weight directly, and leave its folded copy behind.",
     ),
-    *file_hooks.HOOKS,
-    *layer_hooks.HOOKS,
-    *draft_hooks.HOOKS,
-    *wemm_hooks.HOOKS,
-    *decision_hooks.HOOKS,
+    # Files
+    Hook(
+        f"{_LOADERS}.default_loader:DefaultModelLoader._prepare_weights",
+        "files.side_files:prepare_weights",
+        _SIDE_FILES,
+    ),
+    Hook(
+        f"{_LOADERS}.runai_streamer_loader:RunaiModelStreamerLoader._prepare_weights",
+        "files.side_files:prepare_streamed_weights",
+        _SIDE_FILES,
+    ),
+    # Quantized layers
+    Hook(
+        "vllm.config.model:ModelConfig._verify_quantization",
+        "layers.claim:claim",
+        "Takes the checkpoints that vllm-ascend cannot load. vLLM's own way to claim one is not "
+        "told where the model is.",
+    ),
+    # Drafting and metrics
+    *(
+        Hook(
+            f"{proposer}.load_model",
+            "draft.install:after_loading",
+            "A drafter's head is settled only once the proposer has shared the target's.",
+        )
+        for proposer in _PROPOSERS
+    ),
+    Hook(
+        "vllm.v1.attention.backends.gdn_attn:GDNAttentionMetadataBuilder.__init__",
+        "draft.short_steps:after_builder_init",
+        "A step with fewer drafts than usual would continue from the wrong recurrent state.",
+        when=compat.loses_recurrent_states,
+    ),
+    Hook(
+        "vllm.v1.worker.gpu_model_runner:GPUModelRunner.__init__",
+        "draft.short_steps:after_runner_init",
+        "The V1 runner hides the accepted tokens from a step with no drafts, or after a pause.",
+        when=compat.loses_recurrent_states,
+    ),
+    Hook(
+        "vllm.v1.worker.worker_base:WorkerBase.__init__",
+        "metrics:after_worker_init",
+        "Workers choose the kernels, and a server can ask them only through a named method.",
+    ),
+    Hook(
+        "vllm.v1.engine.async_llm:AsyncLLM.get_supported_tasks",
+        "metrics:publish",
+        "The one call that every server makes once its workers are ready.",
+    ),
+    # WeMM
+    Hook(
+        "vllm.config.vllm:VllmConfig.try_verify_and_update_config",
+        "models.wemm.startup:check_config",
+        "Refuses options under which WeMM would give other vectors.",
+    ),
+    Hook(
+        "vllm.renderers.registry:RendererRegistry.load_renderer",
+        "models.wemm.startup:load_renderer",
+        "WeMM has an input format of its own, and vLLM picks a renderer by tokenizer alone.",
+    ),
+    Hook(
+        "vllm.entrypoints.pooling.base.io_processor:PoolingIOProcessor.__init__",
+        "models.wemm.startup:create_io_processor",
+        "A renderer sees neither a request's instruction nor an input's place in its batch.",
+    ),
+    # Decisions
+    *(
+        Hook(target, f"decisions.sampler:{wrapper}", reason, when=compat.has_v1_sampler)
+        for target, wrapper, reason in (
+            (
+                "vllm.v1.sample.sampler:Sampler.forward",
+                "sample",
+                "Beside a decision, 0.30 gives other requests minus infinity for their top logprobs.",
+            ),
+            (
+                "vllm.v1.sample.rejection_sampler:RejectionSampler.forward",
+                "verify",
+                "Beside a draft, 0.30 gives a decision no logprobs, or fails the engine's step.",
+            ),
+            (
+                "vllm_ascend.sample.rejection_sampler:AscendRejectionSampler.forward",
+                "verify",
+                "The same, in vllm-ascend's copy of that method.",
+            ),
+            (
+                f"{_V2_SAMPLER}._get_logprobs_tensors",
+                "gather_named",
+                "Beside a draft, 0.30's V2 runner gives a decision no logprobs.",
+            ),
+            (
+                f"{_V2_SAMPLER}._verify",
+                "note_requests",
+                "The last hook needs to know whose rows it has.",
+            ),
+        )
+    ),
 ]
+
+# Changes to one object, or for the length of one call, by the module that makes them. Upstream's
+# constructors take no layer classes, so a subclass rebinds their names while it calls its base.
+LOCAL_PATCHES = {
+    "decisions.sampler": {
+        "compute_topk_scores": "The V2 runner's verifier passes it no requested token ids.",
+    },
+    "draft.install": {"_apply_head": "Every way to score a draft goes through it."},
+    "draft.short_steps": {
+        "build": "Continues from the state of the last accepted token.",
+        "_update_states": "Notes the accepted tokens of a request before it leaves the batch.",
+        "_prepare_inputs": "Restores them when it returns.",
+        "_build_attention_metadata": "Hands them to the builder in a step with no drafts.",
+    },
+    "head.install": {
+        "weight_loader": "Keeps the labels' rows as the output layer loads.",
+        "load_weights": "Adds a head file's rows, and refuses a head left empty.",
+    },
+    "layers.model": {
+        "load_weights": "Refuses missing and surplus tensors, which vLLM allows once quantized.",
+        "_fused_preprocess_type": "vllm-ascend's fused attention would take codes for weights.",
+    },
+    "models.norms": {"_forward_method": "One NPU kernel, with the 1 already added to its weight."},
+    "models.longcat.model": {
+        "FlashModel": "Loads the published checkpoint and the one that Transformers saves.",
+        "FlashDecoderLayer": "Makes the two changes below.",
+        "LongcatMoe": "Identity experts, off CUDA.",
+        "extract_layer_index": "vllm-ascend expects one number in a layer's name, not two.",
+    },
+    "models.longcat.moe": {"FusedMoEFactory": "Kernels must get only real experts."},
+    "models.longcat.mtp": {
+        "LongCatMultiTokenPredictorLayer": "Adds the NPU's norms and the changes below.",
+        "ReplicatedLinear": "eh_proj is column-parallel.",
+        "MultiHeadLatentAttentionWrapper": "Names its cache by the drafter's layer.",
+        "DeepseekV2MLP": "Is named as in the checkpoint, for ignore lists.",
+        "VocabParallelEmbedding": "The target's is shared, so none is allocated.",
+        "ParallelLMHead": "The same.",
+    },
+    "models.wemm.batches": {
+        "get_request_factory_online": "Passes on the instruction and each input's place.",
+        "get_request_factory_offline": "Passes on each input's place.",
+        "render": "Names the input that was refused.",
+    },
+    "quantizer.scoring": {"compute_logits": "`compare` needs every position's whole distribution."},
+    "unsupported": {"create_model_config": "Refuses the plugin's features on another vLLM."},
+}
 
 
 @functools.cache

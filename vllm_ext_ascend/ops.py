@@ -1,6 +1,6 @@
 """Matmuls and lookups on the tensors of an `fp8_int4` checkpoint, for callers outside vLLM.
 
-| Form | weight | scale |
+| Scheme | weight | scale |
 |---|---|---|
 | FP8 | uint8 (N, K): the bytes of float8_e4m3fn | BF16 (N, 1) |
 | int4 | uint8 (N, K/2): two's complement, even column in the low nibble | BF16 (N, K/16) |

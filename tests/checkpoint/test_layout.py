@@ -2,7 +2,8 @@ import pytest
 
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.files.shards import Header
-from vllm_ext_ascend.weights.fp8_int4 import Kind, check_quantization_config, read_layout
+from vllm_ext_ascend.weights.fp8_int4 import Fp8Int4
+from vllm_ext_ascend.weights.scheme import Scheme
 
 INT4, FP8 = Header("U8", (8, 32)), Header("F8_E4M3", (8, 64))
 
@@ -17,16 +18,16 @@ def scale(*shape):
 
 
 @pytest.mark.parametrize(
-    ("tensors", "kind"),
+    ("tensors", "scheme"),
     [
-        ((INT4, scale(8, 4)), Kind.INT4),
-        ((FP8, scale()), Kind.FP8),
-        ((FP8, scale(8, 1)), Kind.FP8_EMBEDDING),
+        ((INT4, scale(8, 4)), Scheme(4, 16)),
+        ((FP8, scale()), Scheme(8, fp8=True)),
+        ((FP8, scale(8, 1)), Scheme(8, fp8=True)),
     ],
 )
-def test_the_headers_decide_the_kind(tensors, kind):
-    module = read_layout(headers(*tensors))["m"]
-    assert (module.kind, module.rows, module.columns) == (kind, 8, 64)
+def test_the_headers_decide_the_scheme(tensors, scheme):
+    module = Fp8Int4({}).read(headers(*tensors))["m"]
+    assert (module.scheme, module.rows, module.columns) == (scheme, 8, 64)
 
 
 @pytest.mark.parametrize(
@@ -46,10 +47,10 @@ def test_the_headers_decide_the_kind(tensors, kind):
 )
 def test_other_layouts_are_refused_by_name(tensors, message):
     with pytest.raises(InputError, match=message):
-        read_layout(headers(*tensors))
+        Fp8Int4({}).read(headers(*tensors))
 
 
 @pytest.mark.parametrize(("key", "value"), [("format_version", 2), ("group_size", 64)])
 def test_other_declared_formats_are_refused(key, value):
     with pytest.raises(InputError, match=f"{key} {value}"):
-        check_quantization_config({key: value})
+        Fp8Int4({key: value})

@@ -1,5 +1,7 @@
 """Settings that a drafter cannot take, in `serve --dry-run` and at start-up."""
 
+import contextlib
+import io
 import json
 import re
 import shutil
@@ -10,17 +12,19 @@ from tests.draft import jobs
 from tests.support import models
 from tests.support.engine import EngineError, run_engine
 from tests.support.tokenizer import tiny_tokenizer
-from vllm_ext_ascend.draft.dry_run import check_draft_settings
+from vllm_ext_ascend.cli import main
 from vllm_ext_ascend.draft.vocab import write_draft_vocab
 from vllm_ext_ascend.errors import InputError
-from vllm_ext_ascend.settings import parse
 
 INT4 = {"draft_head": "int4"}
 
 
 def dry_run(folder, speculative, settings=INT4):
-    config = json.loads((folder / "config.json").read_text())
-    check_draft_settings(parse(settings, str(folder)), speculative, config)
+    options = ["--hf-overrides", json.dumps({"ext_ascend": settings})]
+    options += ["--speculative-config", json.dumps(speculative)] if speculative else []
+    with contextlib.redirect_stderr(io.StringIO()) as errors:
+        if main(["serve", str(folder), "--dry-run", *options]):
+            raise InputError(errors.getvalue())
 
 
 def start(folder, speculative, settings=INT4):
@@ -34,8 +38,9 @@ both_ways = pytest.mark.parametrize("attempt", [dry_run, start])
 @pytest.mark.parametrize(
     "name", ["qwen3_next", "longcat", "qwen3_5", "deepseek_v3", "eagle", "phi"]
 )
-def test_dry_run_accepts_what_starts(pair, vocabulary, name):
+def test_dry_run_accepts_what_starts(pair, vocabulary, name, capsys):
     dry_run(*pair(name), INT4 | {"draft_vocab": vocabulary([1, 299])})
+    assert '"draft_head": "int4"' in capsys.readouterr().out
 
 
 @both_ways

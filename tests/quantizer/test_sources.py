@@ -63,7 +63,9 @@ def test_a_tensor_that_transformers_splits_fills_each_part(cli, tmp_path, out):
 def test_a_model_with_code_and_names_of_its_own(cli, dense, out):
     models.edit_config(source := dense("llama"), auto_map={"AutoModel": "own.Model"})
     (source / "own.py").write_text("raise SystemExit('remote code ran')")
-    models.edit_tensors(source, lambda t: t.update({n.replace("mlp", "ffn"): t.pop(n) for n in [*t]}))
+    models.edit_tensors(
+        source, lambda t: t.update({n.replace("mlp", "ffn"): t.pop(n) for n in [*t]})
+    )
     assert "told apart by name" in cli("quantize", source, "-o", out)
     assert (out / "own.py").exists()
 

@@ -11,12 +11,13 @@ from urllib.parse import urlsplit
 
 import pytest
 import requests
-import typesafe_sdk
-from backports import zstd
 from pytest import approx
 
 from tests.server.expected import CLASSES, by_fitted_head, by_text, label_logits
 from tests.support.server import error_message
+
+typesafe_sdk = pytest.importorskip("typesafe_sdk")
+zstd = pytest.importorskip("backports.zstd")
 
 STATE = {"from": "Zoë", "body": "word " * 30}
 TEXT = json.dumps(STATE, ensure_ascii=False)

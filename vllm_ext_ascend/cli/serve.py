@@ -13,6 +13,7 @@ from vllm_ext_ascend import compat, settings
 from vllm_ext_ascend.cli import _vllm_options as vllm_options
 from vllm_ext_ascend.cli._arguments import Commands
 from vllm_ext_ascend.cli._detect import Detected, detect
+from vllm_ext_ascend.draft.dry_run import check_draft_settings
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.models.wemm import ARCHITECTURE, is_wemm
 
@@ -72,6 +73,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.choice and not asked.compact_head:
         overrides[settings.KEY] = {**(value or {}), "labels": True}
     speculative = vllm_options.speculative_config(options)
+    check_draft_settings(asked, speculative, found.config | overrides)
     options = _with_drafters_quantization(options, speculative or {})
     if overrides:
         options += ["--hf-overrides", json.dumps(overrides)]

@@ -51,7 +51,7 @@ def read_values(path: Path, lines: Iterator[str]) -> Iterator[tuple[str, Any]]:
 
 
 def _ran_out(error: ValueError) -> bool:
-    """Whether more text could mend the error: it lies in an open string or in the last token."""
+    """Whether more text could cure the error: it lies in an open string or in the last token."""
     return isinstance(error, json.JSONDecodeError) and (
         error.msg.startswith("Unterminated") or len(error.doc) - error.pos < 16
     )

@@ -15,7 +15,7 @@ from vllm_ext_ascend.weights.weight import QuantizedWeight
 
 _DAMPING = 0.05
 _SHRINK = 0.5
-_COLUMNS = 64  # Rounded between two large products.
+_COLUMNS = 64  # Rounded between two large matmuls.
 
 
 class Moments:

@@ -1,8 +1,6 @@
 """The `fp8_int4` layout. Its tensor headers, not its names, say what each module is."""
 
-import enum
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from vllm_ext_ascend.constants import GROUP_SIZE, METHOD
@@ -81,31 +79,3 @@ def declared_quantization(config: Mapping[str, Any]) -> Mapping[str, Any] | None
     """Return the `quantization_config` of a `config.json`, from either level."""
     text = config.get("text_config") or {}
     return config.get("quantization_config") or text.get("quantization_config")
-
-
-class Kind(enum.Enum):
-    FP8_EMBEDDING = "FP8 embedding"
-    FP8 = "FP8 linear"
-    INT4 = "int4 linear"
-
-
-@dataclass(frozen=True)
-class Module:
-    name: str
-    kind: Kind
-    rows: int
-    columns: int
-    has_bias: bool
-
-
-def check_quantization_config(config: Mapping[str, Any]) -> None:
-    Fp8Int4(config)
-
-
-def read_layout(headers: Headers) -> dict[str, Module]:
-    def kind(m: StoredModule) -> Kind:
-        table = headers[f"{m.name}.weight_scale"].shape
-        return Kind.INT4 if m.scheme == INT4 else Kind.FP8_EMBEDDING if table else Kind.FP8
-
-    modules = Fp8Int4({}).read(headers)
-    return {n: Module(n, kind(m), m.rows, m.columns, m.has_bias) for n, m in modules.items()}

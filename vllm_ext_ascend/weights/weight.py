@@ -75,14 +75,33 @@ class QuantizedWeight:
 
     def to_int8(self, scale_dtype: torch.dtype) -> "QuantizedWeight":
         """Round the values again, to int8 with one scale a row."""
-        codes, scales, step = [], [], max(_ROUNDED_AT_ONCE // self.columns, 1)
-        for start in range(0, self.rows, step):
-            dense = self[start : start + step].dequantize()
-            # A scale that float16 holds as a subnormal would lose its precision, or become zero.
-            scale = (dense.abs().amax(1, keepdim=True) / 127).clamp_(torch.finfo(scale_dtype).tiny)
-            scales.append(scale.to(scale_dtype))
-            codes.append((dense / scales[-1].float()).round_().clamp_(-127, 127).to(torch.int8))
+        step = max(_ROUNDED_AT_ONCE // self.columns, 1)
+        blocks = [self[row : row + step]._int8(scale_dtype) for row in range(0, self.rows, step)]
+        codes, scales = zip(*blocks, strict=True)
         return QuantizedWeight(INT8, torch.cat(codes), torch.cat(scales))
+
+    def _int8(self, scale_dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+        dense = self.dequantize()
+        finest = dense.abs().amax(1, keepdim=True) / 127
+        codes, scales, error = _round_rows(dense, finest, scale_dtype)
+        if self.scheme.fp8:
+            # FP8's own scale times a power of two is coarser, but exact from 8 steps up.
+            own = widen(self.scales).abs().clamp(torch.finfo(torch.float32).tiny)
+            aligned = own * (finest / own).log2().ceil().exp2()
+            other_codes, other_scales, other_error = _round_rows(dense, aligned, scale_dtype)
+            better = other_error < error
+            codes, scales = other_codes.where(better, codes), other_scales.where(better, scales)
+        return codes.to(torch.int8), scales.to(scale_dtype)
+
+
+def _round_rows(
+    dense: torch.Tensor, scales: torch.Tensor, scale_dtype: torch.dtype
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Return int8's codes, the scales as stored, and each row's squared error, all in float32."""
+    # A scale that float16 holds as a subnormal would lose its precision, or become zero.
+    scales = scales.clamp(torch.finfo(scale_dtype).tiny).to(scale_dtype).float()
+    codes = (dense / scales).round_().clamp_(-127, 127)
+    return codes, scales, (codes * scales).sub_(dense).square_().sum(1, keepdim=True)
 
 
 def widen(scales: torch.Tensor) -> torch.Tensor:

@@ -8,9 +8,8 @@ import pytest
 import torch
 
 from vllm_ext_ascend.kernels.base import FLOATS, Activations, Matmul
-from vllm_ext_ascend.kernels.cpu import lookup
 from vllm_ext_ascend.kernels.cpu.build import NATIVE
-from vllm_ext_ascend.kernels.cpu.library import Product, Variant, load
+from vllm_ext_ascend.kernels.cpu.library import NativeMatmul, Variant, load
 from vllm_ext_ascend.kernels.cpu.tuning import candidates
 from vllm_ext_ascend.weights.scheme import FP8, GROUPS, Scheme
 
@@ -56,9 +55,9 @@ def random_weight(scheme, rows, columns, scale_dtype):
     return [codes, scales, zeros][: 2 + scheme.zero_points], matrix.flatten(1)
 
 
-def products(library, scheme, matrix, dtype, scale_dtype):
+def matmuls(library, scheme, matrix, dtype, scale_dtype):
     matmul = Matmul(scheme, *matrix.shape, dtype, scale_dtype, Activations.INT8)
-    return [(Product(library, matmul), variant) for variant in candidates(library, matmul)]
+    return [(NativeMatmul(library, matmul), variant) for variant in candidates(library, matmul)]
 
 
 def assert_close(result, x, matrix, bias, variant):
@@ -80,8 +79,10 @@ def test_awkward_shapes(library, scheme):
         columns += -columns % (scheme.group or 8 // scheme.bits)
         operands, matrix = random_weight(scheme, rows, columns, scale_dtype)
         x, bias = torch.randn(tokens, columns).to(dtype), torch.randn(rows).to(dtype)
-        for product, variant in products(library, scheme, matrix, dtype, scale_dtype):
-            assert_close(product.multiply(x, operands, bias, variant), x, matrix, bias, variant)
+        for native_matmul, variant in matmuls(library, scheme, matrix, dtype, scale_dtype):
+            assert_close(
+                native_matmul.multiply(x, operands, bias, variant), x, matrix, bias, variant
+            )
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
@@ -103,9 +104,9 @@ def test_every_code_is_exact_in_every_column(library, scheme, dtype):
     zeros = (torch.arange(256 * groups).view(256, groups) % 16 - 8).char() * scheme.zero_points
     matrix = ((values.view(256, groups, -1) - zeros[..., None]) * scales[..., None]).flatten(1)
     operands = [codes, scales, zeros][: 2 + scheme.zero_points]
-    for product, variant in products(library, scheme, matrix, dtype, torch.bfloat16):
+    for native_matmul, variant in matmuls(library, scheme, matrix, dtype, torch.bfloat16):
         if variant is not Variant.PANEL_INT8 or scheme == Scheme(8):
-            result = product.multiply(
+            result = native_matmul.multiply(
                 127 * torch.eye(columns, dtype=dtype), operands, None, variant
             )
             assert torch.equal(result, (127 * matrix.T).to(dtype)), variant
@@ -115,8 +116,8 @@ def test_every_code_is_exact_in_every_column(library, scheme, dtype):
 def test_every_half_is_read_and_rounded_as_torch_does(library, dtype):
     x = torch.arange(-(2**15), 2**15).short().view(dtype)[:, None]
     scales = torch.tensor([[1.0], [1.5], [0.3]])
-    product = Product(library, Matmul(Scheme(8), 3, 1, dtype, torch.float32))
-    result = product.multiply(x, [torch.ones(3, 1).char(), scales], None, Variant.PANEL_FP32)
+    native_matmul = NativeMatmul(library, Matmul(Scheme(8), 3, 1, dtype, torch.float32))
+    result = native_matmul.multiply(x, [torch.ones(3, 1).char(), scales], None, Variant.PANEL_FP32)
     expected = (x.float() * scales.T).to(dtype)
     torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
 
@@ -127,8 +128,8 @@ def test_a_token_that_is_not_finite_spoils_only_itself(library):
     operands, matrix = random_weight(scheme, 20, 48, torch.bfloat16)
     x = torch.randn(4, 48).bfloat16()
     x[1, 0], x[2, 47], x[3] = torch.nan, torch.inf, 0
-    for product, variant in products(library, scheme, matrix, x.dtype, torch.bfloat16):
-        result = product.multiply(x, operands, None, variant)
+    for native_matmul, variant in matmuls(library, scheme, matrix, x.dtype, torch.bfloat16):
+        result = native_matmul.multiply(x, operands, None, variant)
         assert not result[1:3].isfinite().any(), variant
         assert_close(result[::3], x[::3], matrix, 0, variant)
 
@@ -141,8 +142,8 @@ def test_an_outlier_costs_int8_inputs_only_its_block(library, scheme):
     operands, matrix = random_weight(scheme, 64, 1024, torch.bfloat16)
     x = torch.randn(16, 1024)
     x[:, 5] = 100
-    product = Product(library, Matmul(scheme, 64, 1024, x.dtype, torch.bfloat16))
-    error = product.multiply(x, operands, None, Variant.PANEL_INT8) - x.double() @ matrix.T
+    native_matmul = NativeMatmul(library, Matmul(scheme, 64, 1024, x.dtype, torch.bfloat16))
+    error = native_matmul.multiply(x, operands, None, Variant.PANEL_INT8) - x.double() @ matrix.T
     # One scale a token would give 0.07.
     assert error.norm() / (x.double() @ matrix.T).norm() < 0.025
 
@@ -155,23 +156,23 @@ def test_experts_take_the_variant_of_their_own_count(library, scheme, shared):
     stacked = [torch.stack(each) for each in zip(*(w[0] for w in weights), strict=True)]
     ids = torch.tensor([0] * 530 + [1] * 2 + [3] * 40 + [4] + [-1] * 3)[torch.randperm(576)]
     x = torch.randn((192, 4128) if shared else (192, 3, 4128)).bfloat16()
-    product = Product(library, Matmul(scheme, 70, 4128, x.dtype, torch.float16))
+    native_matmul = NativeMatmul(library, Matmul(scheme, 70, 4128, x.dtype, torch.float16))
     variants = bytes([Variant.STREAM_FP32] * 3 + [Variant.PANEL_FP32])
-    result = product.multiply_experts(x, ids.view(192, 3), stacked, variants).flatten(0, 1)
+    result = native_matmul.multiply_experts(x, ids.view(192, 3), stacked, variants).flatten(0, 1)
     inputs = x.repeat_interleave(3, 0) if shared else x.flatten(0, 1)
     assert not result[ids < 0].any()
     for expert, (_, matrix) in enumerate(weights):
         assert_close(result[ids == expert], inputs[ids == expert], matrix, 0, None)
     with pytest.raises(IndexError):
-        product.multiply_experts(x, ids.view(192, 3) + 1, stacked, variants)
+        native_matmul.multiply_experts(x, ids.view(192, 3) + 1, stacked, variants)
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_a_lookup_is_exact_and_checks_its_ids(dtype):
-    (codes, scales), matrix = random_weight(FP8, 50, 555, torch.bfloat16)
-    ids = torch.tensor([[49, 0, 7], [7, 7, 1]], dtype=torch.int32).T
-    assert torch.equal(lookup(ids, codes, scales, dtype), matrix[ids].to(dtype))
-    assert lookup(ids[:0], codes, scales, dtype).shape == (0, 2, 555)
+def test_expanded_rows_are_exact_and_their_ids_are_checked(dtype):
+    operands, matrix = random_weight(FP8, 50, 555, torch.bfloat16)
+    native_matmul = NativeMatmul(load(), Matmul(FP8, 50, 555, dtype, torch.bfloat16))
+    ids = torch.tensor([49, 0, 7, 7, 1])
+    assert torch.equal(native_matmul.expand(ids, operands), matrix[ids].to(dtype))
     for wrong in (-1, 50):
         with pytest.raises(IndexError):
-            lookup(torch.tensor([wrong]), codes, scales, dtype)
+            native_matmul.expand(torch.tensor([wrong]), operands)

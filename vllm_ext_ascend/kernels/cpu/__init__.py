@@ -3,10 +3,10 @@
 import torch
 
 from vllm_ext_ascend.kernels.base import Kernel
-from vllm_ext_ascend.kernels.cpu.kernel import CpuKernel, lookup
+from vllm_ext_ascend.kernels.cpu.kernel import CpuKernel
 from vllm_ext_ascend.kernels.cpu.library import load
 
-__all__ = ["kernels", "lookup"]
+__all__ = ["kernels"]
 
 
 def kernels(device: torch.device) -> list[type[Kernel]]:

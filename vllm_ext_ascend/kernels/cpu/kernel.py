@@ -1,14 +1,13 @@
 """One kernel for every scheme. It reads weights as they are stored, so it keeps no second copy."""
 
-import functools
 from collections.abc import Sequence
 
 import torch
 
 from vllm_ext_ascend.kernels.base import FLOATS, Kernel, Matmul, Operands
 from vllm_ext_ascend.kernels.cpu import tuning
-from vllm_ext_ascend.kernels.cpu.library import Library, Product, Variant, load
-from vllm_ext_ascend.weights.scheme import FP8, GROUPS
+from vllm_ext_ascend.kernels.cpu.library import Library, NativeMatmul, Variant, load
+from vllm_ext_ascend.weights.scheme import GROUPS
 from vllm_ext_ascend.weights.weight import QuantizedWeight
 
 
@@ -19,8 +18,8 @@ class CpuKernel(Kernel):
         self, matmul: Matmul, device: torch.device, library: Library | None = None
     ) -> None:
         super().__init__(matmul, device)
-        self._product = Product(library or load(), matmul)
-        self.choice = tuning.choose(self._product.library, matmul)
+        self._native = NativeMatmul(library or load(), matmul)
+        self.choice = tuning.choose(self._native.library, matmul)
 
     @classmethod
     def takes(cls, matmul: Matmul, device: torch.device) -> bool:
@@ -34,12 +33,12 @@ class CpuKernel(Kernel):
         return self.prepare(stacked)
 
     def apply(self, x: torch.Tensor, operands: Operands, bias: torch.Tensor | None) -> torch.Tensor:
-        return self._product.multiply(x, operands, bias, self._variant(x.shape[0]))
+        return self._native.multiply(x, operands, bias, self._variant(x.shape[0]))
 
     def apply_experts(self, x: torch.Tensor, ids: torch.Tensor, stacked: Operands) -> torch.Tensor:
         stacked = [tensor.contiguous() for tensor in stacked]
         ids = ids.long().contiguous()
-        return self._product.multiply_experts(x.contiguous(), ids, stacked, self.choice.native)
+        return self._native.multiply_experts(x.contiguous(), ids, stacked, self.choice.native)
 
     def token_counts(self) -> Sequence[int]:
         best = self.choice.best
@@ -55,16 +54,3 @@ class CpuKernel(Kernel):
     def _variant(self, tokens: int) -> int:
         best = self.choice.best
         return best[tokens if tokens < len(best) else -1]
-
-
-def lookup(
-    ids: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype
-) -> torch.Tensor:
-    """Return the rows of an FP8 table that `ids` name. The table has one scale a row."""
-    table = _table(*codes.shape, dtype, scales.dtype)
-    return table.expand(ids.long().contiguous(), [codes.contiguous(), scales.contiguous()])
-
-
-@functools.cache
-def _table(rows: int, columns: int, dtype: torch.dtype, scale_dtype: torch.dtype) -> Product:
-    return Product(load(), Matmul(FP8, rows, columns, dtype, scale_dtype))

@@ -19,7 +19,7 @@ _EXPANDED_WEIGHTS = 2**21
 
 
 class Variant(enum.IntEnum):
-    """The ways to multiply. `EXPANDED` decodes blocks of rows for torch's own product."""
+    """The ways to multiply. `EXPANDED` decodes blocks of rows for torch's own matmul."""
 
     STREAM_FP32 = 0
     STREAM_BF16 = 1
@@ -60,7 +60,7 @@ def load(target: tuple[str, ...] = NATIVE) -> Library:
     return Library(target)
 
 
-class Product:
+class NativeMatmul:
     """A library's functions for one matmul. They trust the shapes and dtypes that they get."""
 
     def __init__(self, library: Library, matmul: Matmul) -> None:

@@ -11,7 +11,7 @@ import torch
 
 from vllm_ext_ascend.kernels.base import Activations, Matmul
 from vllm_ext_ascend.kernels.cpu import cache
-from vllm_ext_ascend.kernels.cpu.library import Library, Product, Variant
+from vllm_ext_ascend.kernels.cpu.library import Library, NativeMatmul, Variant
 
 # A timed count stands for those after the one before it. One matrix stands for all shapes.
 COUNTS = (1, 2, 4, 6, 8, 12, 16, 32, 64, 256)
@@ -59,7 +59,7 @@ def _choose(library: Library, matmul: Matmul) -> Choice:
 
 
 def _measure(library: Library, matmul: Matmul) -> Choice:
-    scheme, product = matmul.scheme, Product(library, matmul)
+    scheme, native_matmul = matmul.scheme, NativeMatmul(library, matmul)
     groups = _ROWS, scheme.groups(_COLUMNS)
     ones = functools.partial(torch.ones, device="cpu")
     operands = [
@@ -71,10 +71,10 @@ def _measure(library: Library, matmul: Matmul) -> Choice:
     best, native = bytearray(), bytearray()
     for count in COUNTS:
         x = ones(count, _COLUMNS, dtype=matmul.dtype)
-        # Torch's product is slow to warm up, and cannot repay decoding for a few tokens.
+        # Torch's matmul is slow to warm up, and cannot repay decoding for a few tokens.
         rivals = [v for v in variants if v is not Variant.EXPANDED or count >= 32]
         seconds = race(
-            {v: functools.partial(product.multiply, x, operands, None, v) for v in rivals}
+            {v: functools.partial(native_matmul.multiply, x, operands, None, v) for v in rivals}
         )
         ranking = sorted(seconds, key=seconds.__getitem__)
         if count >= 32 and ranking[0] not in _STREAMS:
@@ -91,7 +91,7 @@ def race(rivals: Mapping[Variant, Callable[[], object]]) -> dict[Variant, float]
     for turn in range(_ROUNDS):
         for variant, call in rivals.items():
             if turn < 2 or seconds[variant] < _HOPELESS * min(seconds.values()):
-                # The library behind torch's product may have threads of its own.
+                # The library behind torch's matmul may have threads of its own.
                 clock = time.process_time if variant is Variant.EXPANDED else time.thread_time
                 start = clock()
                 call()

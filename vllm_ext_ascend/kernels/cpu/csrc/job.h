@@ -3,16 +3,16 @@
 
 #include "codes.h"
 
-enum Kind : int64_t { kInt4, kInt8, kFp8 };
+enum CodeType : int64_t { kInt4, kInt8, kFp8 };
 
 template <class Use>
-INLINE auto with_codes(Kind kind, Use use) {
+INLINE auto with_codes(CodeType kind, Use use) {
   return kind == kInt4 ? use(Int4{}) : kind == kInt8 ? use(Int8{}) : use(Fp8{});
 }
 
 // What the layers of one kernel share. library.py has the same fields.
 struct Layout {
-  Kind kind;
+  CodeType kind;
   int64_t rows, columns, groups;
   Dtype dtype, scale_dtype;
 
@@ -78,7 +78,7 @@ struct Job {
   }
 };
 
-// Brings the next rows' codes into the cache, a little with each step of a product.
+// Brings the next rows' codes into the cache, a little with each step of a matmul.
 struct Lookahead {
   const char* next;
   int64_t stride;

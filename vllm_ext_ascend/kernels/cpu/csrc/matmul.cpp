@@ -1,4 +1,4 @@
-// What library.py calls: products with quantized weights, shared out among torch's OpenMP threads.
+// What library.py calls: matmuls with quantized weights, shared out among torch's OpenMP threads.
 #include <omp.h>
 
 #include <atomic>
@@ -22,7 +22,7 @@ constexpr int64_t kWaveBytes = 4 << 20;
 // Less work than this, in multiplications or elements, does not repay waking the threads.
 constexpr int64_t kSerialProducts = 1 << 17, kSerialElements = 1 << 15;
 
-const Method* find(Kind kind, int variant) {
+const Method* find(CodeType kind, int variant) {
   return with_codes(kind, [variant](auto codes) -> const Method* {
     using Codes = decltype(codes);
     if (variant == kStreamFp32) return &Stream<Codes, Fp32Math>::kMethod;

@@ -121,7 +121,7 @@ HOOKS = [
             (
                 "vllm.v1.sample.sampler:Sampler.forward",
                 "sample",
-                "Beside a decision, 0.30 gives other requests minus infinity for their top logprobs.",
+                "Beside a decision, 0.30 gives other requests minus infinity as top logprobs.",
             ),
             (
                 "vllm.v1.sample.rejection_sampler:RejectionSampler.forward",

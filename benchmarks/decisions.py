@@ -164,7 +164,8 @@ def main() -> None:
         work = Path(folder)
 
         def serve(name: str, *more: str) -> str:
-            command = [COMMAND, "serve", model, "--enforce-eager", "--max-model-len", "2048"]
+            command: list[str | Path] = [COMMAND, "serve", model, "--enforce-eager"]
+            command += ["--max-model-len", "2048"]
             if default_device().type != "cpu":
                 command += ["--gpu-memory-utilization", "0.4"]
             return servers.enter_context(serving([*command, *more, *options], work / name))

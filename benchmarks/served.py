@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import functools
 import json
+import math
 import statistics
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import requests
 import torch
@@ -20,7 +22,7 @@ from benchmarks.checkpoints import FOLDER, MODELS, quantized
 from benchmarks.results import Result, table
 from benchmarks.servers import stock_command
 from benchmarks.timing import describe
-from examples.probe import PROBE_ENV
+from examples.probe import PROBE_ENV, weight_bytes
 from examples.server import COMMAND, serving
 from vllm_ext_ascend.files.shards import Checkpoint
 
@@ -51,7 +53,8 @@ Generate = Callable[[list[list[int]], int], object]
 
 def complete(url: str, prompts: list[list[int]], new_tokens: int) -> None:
     def ask(prompt: list[int]) -> None:
-        body = {"prompt": prompt, "max_tokens": new_tokens, "ignore_eos": True, "temperature": 0}
+        body: dict[str, Any] = {"prompt": prompt, "max_tokens": new_tokens}
+        body |= {"ignore_eos": True, "temperature": 0}
         requests.post(f"{url}/v1/completions", json=body, timeout=1800).raise_for_status()
 
     with ThreadPoolExecutor(len(prompts)) as clients:
@@ -127,6 +130,7 @@ def measure(model: str, modes: Sequence[str], rounds: int) -> Iterator[Result]:
             sides: dict[str, Generate] = {
                 s: functools.partial(complete, u) for s, u in urls.items()
             }
+            resident = {side: weight_bytes(url) / 2**20 for side, url in urls.items()}
             if LLAMA in names:
                 sides[LLAMA] = stack.enter_context(llama(model))
             for load in LOADS:
@@ -142,6 +146,11 @@ def measure(model: str, modes: Sequence[str], rounds: int) -> Iterator[Result]:
             yield Result(
                 work, load, rival, "tokens/s", best[scheme, load], best[rival, load], target
             )
+        if rival == BF16:
+            dense = sum(
+                map(math.prod, (h.shape for h in Checkpoint(MODELS[model]).headers().values()))
+            )
+            yield Result(work, "resident weights", "BF16", "MiB", resident[scheme], dense / 2**19)
         if rival == LLAMA:
             alone, theirs = best[scheme, "alone"], best[rival, "1 client"]
             yield Result(f"{work}, matmuls alone", "1 client", rival, "tokens/s", alone, theirs)

@@ -8,8 +8,10 @@ import torch
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
+from examples.probe import WeightProbe
 
-class StepProbe:
+
+class StepProbe(WeightProbe):
     @torch.inference_mode()
     def matmul_seconds(self: Any) -> str:
         calls = [

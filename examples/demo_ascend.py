@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import requests
 
@@ -28,7 +29,7 @@ NO_NPU = (
 
 
 def answer(url: str, question: str) -> str:
-    body = {"messages": [{"role": "user", "content": question}], "temperature": 0}
+    body: dict[str, Any] = {"messages": [{"role": "user", "content": question}], "temperature": 0}
     body |= {"max_tokens": 16, "stop": ".", "include_stop_str_in_output": True}
     reply = requests.post(f"{url}/v1/chat/completions", json=body, timeout=900)
     reply.raise_for_status()
@@ -38,7 +39,7 @@ def answer(url: str, question: str) -> str:
 def show(folder: Path, flags: Sequence[str], env: Mapping[str, str]) -> None:
     words, log = [*QUICK, *flags], folder.with_name("server.log")
     print(f"$ vllm serve {folder.name} {shlex.join(words)}", flush=True)
-    command = [COMMAND.with_name("vllm"), "serve", folder, *words]
+    command: list[str | Path] = [COMMAND.with_name("vllm"), "serve", folder, *words]
     with serving(command, log, {**env, "TORCH_COMPILE_DISABLE": "1"}) as url:
         print()
         for kind, kernel in re.findall(r"\] Layer (\S+): (.*)", log.read_text()):

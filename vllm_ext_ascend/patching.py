@@ -38,7 +38,7 @@ class Hook:
         wrap(owner, name, lambda *args, **kwargs: wrapper()(*args, **kwargs))
 
 
-def after_import(name: str, action: Callable[[ModuleType], None]) -> None:
+def after_import(name: str, action: Callable[[ModuleType], object]) -> None:
     """Call `action` on a module: now if it is imported, or else as soon as it is."""
     if name in sys.modules:
         action(sys.modules[name])
@@ -50,7 +50,7 @@ def after_import(name: str, action: Callable[[ModuleType], None]) -> None:
 
 class _Watcher(MetaPathFinder):
     def __init__(self) -> None:
-        self.waiting: defaultdict[str, list[Callable[[ModuleType], None]]] = defaultdict(list)
+        self.waiting: defaultdict[str, list[Callable[[ModuleType], object]]] = defaultdict(list)
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None

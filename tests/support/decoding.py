@@ -16,7 +16,7 @@ class Decoded:
     activity: dict | None  # What the double saw on the first rank meanwhile.
 
 
-def decode(llm, prompts=PROMPTS, steps=4):
+def decode(llm, prompts=PROMPTS, steps=4, **options):
     from vllm import SamplingParams
 
     vocab = llm.model_config.get_vocab_size()
@@ -24,7 +24,8 @@ def decode(llm, prompts=PROMPTS, steps=4):
         max_tokens=steps, temperature=0, logprobs=vocab, ignore_eos=True, detokenize=False
     )
     at_start = llm.collective_rpc(ascend.activity)[0]
-    results = llm.generate([{"prompt_token_ids": p} for p in prompts], params, use_tqdm=False)
+    inputs = [{"prompt_token_ids": prompt} for prompt in prompts]
+    results = llm.generate(inputs, params, use_tqdm=False, **options)
     outputs = [result.outputs[0] for result in results]
     rows = [[[step[t].logprob for t in range(vocab)] for step in out.logprobs] for out in outputs]
     activity = llm.collective_rpc(ascend.activity)[0]

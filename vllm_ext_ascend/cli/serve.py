@@ -73,7 +73,8 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.choice and not asked.compact_head:
         overrides[settings.KEY] = {**(value or {}), "labels": True}
     speculative = vllm_options.speculative_config(options)
-    check_draft_settings(asked, speculative, found.config | overrides)
+    if found.config:  # Otherwise only vLLM can read the model, and start-up checks these.
+        check_draft_settings(asked, speculative, {**found.config, **overrides})
     options = _with_drafters_quantization(options, speculative or {})
     if overrides:
         options += ["--hf-overrides", json.dumps(overrides)]

@@ -5,6 +5,7 @@ import io
 import sys
 import zlib
 from http import HTTPStatus
+from typing import Any
 
 from fastapi import HTTPException, Request
 from starlette.types import Message
@@ -17,7 +18,7 @@ else:
 # Far more than the JSON of a state that fits the context, and its questions.
 _BODY_BYTES = 2**18
 _BODY_BYTES_A_TOKEN = 64
-_OPENERS = {"zstd": zstd.open, "gzip": gzip.open}
+_OPENERS: dict[str, Any] = {"zstd": zstd.open, "gzip": gzip.open}
 
 
 async def read_body(request: Request, context: int) -> bytes:

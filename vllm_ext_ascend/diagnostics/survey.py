@@ -83,7 +83,8 @@ def fastest(findings: Sequence[Finding]) -> dict[int, str]:
 def _first_sound(
     matmul: Matmul, device: torch.device, problems: list[str], experts: bool = False
 ) -> tuple[Kernel, float | None]:
-    for kind in (*selection.candidates(matmul, device, experts), Reference):
+    classes: list[type[Kernel]] = [*selection.candidates(matmul, device, experts), Reference]
+    for kind in classes:
         kernel = kind(matmul, device)
         if experts and kind is Reference:
             return kernel, None

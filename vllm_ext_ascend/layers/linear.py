@@ -84,7 +84,7 @@ class QuantizedLinearMethod(LinearMethodBase):
                 )
 
     def load(self, layer: Any, param: Any, tensor: torch.Tensor, shard: Any) -> None:
-        named = shard if isinstance(shard, tuple) else (shard,)
+        named: Any = shard if isinstance(shard, tuple) else (shard,)
         shards = range(len(self._sizes)) if shard is None else [_QKV.get(s, s) for s in named]
         module = self._part_of_shard[shards[0]]
         role, tensor = module.leaves[param.leaf], self.layout.convert(module, param.leaf, tensor)

@@ -13,7 +13,7 @@ from vllm_ext_ascend.errors import InputError
 @register_quantization_config(METHOD)
 class Fp8Int4Config(QuantizationConfigMixin):
     def __init__(self, **stored: Any) -> None:
-        vars(self).update(stored, quant_method=METHOD)
+        self.__dict__.update(stored, quant_method=METHOD)
 
 
 @register_quantizer(METHOD)
@@ -46,5 +46,6 @@ class Fp8Int4Quantizer(HfQuantizer):
         self._loading = Loading(model, checkpoint_files, self.quantization_config.to_dict())
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
-        vars(self).pop("_loading").finish()
+        self._loading.finish()
+        del self._loading
         return model

@@ -53,7 +53,8 @@ class Calibrated:
         return sum(map(len, windows))
 
     def _save(self, rounded: Rounded, name: str) -> None:
-        tensors, matrices = {}, []
+        tensors: dict[str, torch.Tensor] = {}
+        matrices = []
         for matrix, weight in rounded:
             tensors |= {matrix.module: weight.codes.clone(), f"{matrix.module}/": weight.scales}
             matrices.append(matrix)

@@ -49,7 +49,7 @@ def quantize(
 
     def convert(name: str) -> dict[str, torch.Tensor]:
         tensor = source.read(name)
-        tensors = {}
+        tensors: dict[str, torch.Tensor] = {}
         for matrix in filter(targets.__contains__, source.matrices_in[name]):
             original, target = matrix.cut_from(tensor), targets[matrix]
             weight = calibrated.get(matrix) or round_matrix(
@@ -81,11 +81,11 @@ def _write_shards(
     source: Source, convert: Callable[[str], dict[str, torch.Tensor]], folder: Path, report: Report
 ) -> None:
     sizes = {name: math.prod(header.shape) for name, header in source.headers.items()}
-    shards, shard_of = source.checkpoint.shards, {}
+    shard_of: dict[str, str] = {}
     with tqdm(
         total=sum(sizes.values()), desc="Quantizing", unit=" weights", unit_scale=True
     ) as progress:
-        for shard in shards:
+        for shard in source.checkpoint.shards:
             tensors: dict[str, torch.Tensor] = {}
             for name in filter(sizes.__contains__, source.checkpoint.shard_headers(shard)):
                 tensors |= convert(name)

@@ -54,7 +54,7 @@ class Vllm(Kernel):
         for name, tensor in _as_stored(weight, _w8a8(self.matmul)).items():
             getattr(layer, name).data.copy_(tensor)
         scheme.process_weights_after_loading(layer)
-        state = vars(layer) | layer._parameters | layer._buffers
+        state: dict[str, Any] = vars(layer) | layer._parameters | layer._buffers
         self._names = [name for name, value in state.items() if isinstance(value, torch.Tensor)]
         self._names.sort(key=lambda name: -state[name].nbytes)
         self._settings = {

@@ -57,8 +57,8 @@ class ExpertWeights:
         fix = "--enable-expert-parallel or a smaller --tensor-parallel-size"
         parameters.check_groups_are_whole(self.modules[DOWN], inner, fix)
         shapes = {UP: (experts, gates * inner, hidden), DOWN: (experts, hidden, inner)}
-        for prefix, shape in shapes.items():
-            parameters.add_parameters(layer, self.modules[prefix], shape, _load, prefix)
+        for prefix, stacked in shapes.items():
+            parameters.add_parameters(layer, self.modules[prefix], stacked, _load, prefix)
 
     def load(self, layer: Any, param: Any, tensor: torch.Tensor, shard: str, expert: int) -> bool:
         if layer._map_global_expert_id_to_local_expert_id(expert) < 0:

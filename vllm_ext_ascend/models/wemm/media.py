@@ -16,6 +16,7 @@ _FPS, _MIN_FRAMES, _MAX_FRAMES = 2, 4, 768
 
 def open_image(source: Any) -> Image.Image:
     """Turn it upright, and lay any transparent parts on white."""
+    image: Image.Image
     try:
         if isinstance(source, str | os.PathLike | bytes | io.IOBase):
             image = Image.open(io.BytesIO(source) if isinstance(source, bytes) else source)  # type: ignore[arg-type]

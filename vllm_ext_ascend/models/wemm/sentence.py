@@ -19,7 +19,7 @@ class WeMMModule(InputModule):
         self.max_seq_length = model.inputs.max_tokens
 
     @classmethod
-    def load(
+    def load(  # type: ignore[override]
         cls,
         model_name_or_path: str,
         subfolder: str = "",

@@ -1,0 +1,47 @@
+"""A LoRA adapter on a quantized base, against Transformers with the adapter merged in."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from tests.support import layouts, oracle
+from tests.support.decoding import assert_decodes_like, decode
+from tests.support.engine import run_engine
+from tests.support.layouts import LINEARS, Spec
+
+TARGETS = ["qkv_proj", "o_proj", "gate_up_proj", "down_proj"]
+ADAPTED = ["self_attn.k_proj", "self_attn.o_proj", "mlp.up_proj"]
+
+
+def decode_with(llm, adapter):
+    from vllm.lora.request import LoRARequest
+
+    return decode(llm, lora_request=LoRARequest("tuned", 1, str(adapter)))
+
+
+@pytest.mark.parametrize("layout", ["fp8_int4", "gptq"])
+@torch.no_grad()
+def test_an_adapter_changes_quantized_layers(tiny, tmp_path, layout):
+    options = {"enable_lora": True, "lora_target_modules": TARGETS, "dtype": "bfloat16"}
+    base = reference = tiny("llama", quantized=True)
+    if layout == "gptq":
+        base = layouts.save(tiny("llama"), tmp_path / "base", layout, {LINEARS: Spec(group=64)})
+        reference, options["quantization"] = layouts.decoded(base), "ext_ascend"
+    merged, tensors = oracle.transformers_model(reference), {}
+    torch.manual_seed(0)
+    for name in (f"model.layers.1.{leaf}" for leaf in ADAPTED):
+        weight = merged.get_submodule(name).weight
+        down, up = (torch.randn(shape) / 6 for shape in ((8, weight.shape[1]), (len(weight), 8)))
+        tensors[f"base_model.model.{name}.lora_A.weight"] = down.bfloat16()
+        tensors[f"base_model.model.{name}.lora_B.weight"] = up.bfloat16()
+        weight += up.bfloat16().float() @ down.bfloat16().float()
+    save_file(tensors, tmp_path / "adapter_model.safetensors")
+    config = {"r": 8, "lora_alpha": 8, "target_modules": [x.split(".")[1] for x in ADAPTED]}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config))
+
+    decoded = run_engine(decode_with, base, tmp_path, **options)
+    assert_decodes_like(decoded, merged, 0.2)
+    with pytest.raises(AssertionError):
+        assert_decodes_like(decoded, oracle.transformers_model(reference), 0.6)

@@ -23,6 +23,8 @@ from tests.support.engine import EngineError, in_process, resident_tensors, run_
 from vllm_ext_ascend.cli import main
 
 INT8_TOLERANCE = 0.08
+# Latent attention rounds to float16 at more steps than plain attention does.
+LATENT_TOLERANCE = 0.03
 QKV, GATE_UP = "model.layers.0.self_attn.qkv_proj", "model.layers.0.mlp.gate_up_proj"
 MATMULS = {"npu_weight_quant_batchmatmul", "npu_grouped_matmul", "npu_quant_matmul"}
 
@@ -82,7 +84,7 @@ def test_latent_attention_and_dense_experts(tiny, on, options):
     # vLLM's hook takes the word `update` in vllm-ascend's forward pass for a change of buffers.
     env = EXACT | {"VLLM_USE_BYTECODE_HOOK": "0"}
     decoded = run_engine(decode, folder, on=on, env=env, **options)
-    assert_decodes_like(decoded, oracle.transformers_model(folder), TOLERANCE["float16"])
+    assert_decodes_like(decoded, oracle.transformers_model(folder), LATENT_TOLERANCE)
     assert_graphs_ran(decoded, on, options)
 
 
@@ -180,4 +182,4 @@ def test_a_quantized_latent_projection(tiny, tmp_path):
     folder = shutil.copytree(tiny("deepseek_v3", quantized=True), tmp_path / "model")
     models.edit_tensors(folder, to_fp8)
     decoded = run_engine(decode, folder, on="A2", env=EXACT)
-    assert_decodes_like(decoded, oracle.transformers_model(folder), TOLERANCE["float16"])
+    assert_decodes_like(decoded, oracle.transformers_model(folder), LATENT_TOLERANCE)

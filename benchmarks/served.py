@@ -115,9 +115,18 @@ def speeds(sides: Mapping[str, Generate], load: str, rounds: int) -> dict[str, f
     return {side: tokens / statistics.median(turns) for side, turns in times.items()}
 
 
+def absent_rivals() -> dict[str, str]:
+    absent = {}
+    if not LLAMA_PYTHON.exists():
+        absent[LLAMA] = f"`make llama` builds {LLAMA_PYTHON}"
+    if torch.backends.cpu.get_cpu_capability() != "AVX512":
+        absent[STOCK_W4A16] = "its kernel needs AVX-512"
+    return absent
+
+
 def measure(model: str, modes: Sequence[str], rounds: int) -> Iterator[Result]:
     """A mode's servers run together and take turns. Each side counts in its fastest mode."""
-    pairs = [pair for pair in PAIRS[model] if pair[1] != LLAMA or LLAMA_PYTHON.exists()]
+    pairs = [pair for pair in PAIRS[model] if pair[1] not in absent_rivals()]
     names = dict.fromkeys(side for pair in pairs for side in pair[:2])
     best: dict[tuple[str, str], float] = defaultdict(float)
     for mode in modes:
@@ -161,8 +170,8 @@ def results(
 ) -> Iterator[Result]:
     torch.manual_seed(0)
     FOLDER.mkdir(parents=True, exist_ok=True)
-    if not LLAMA_PYTHON.exists():
-        print(f"llama.cpp is left out: `make llama` builds {LLAMA_PYTHON}", file=sys.stderr)
+    for rival, why in absent_rivals().items():
+        print(f"Left out: {rival}; {why}", file=sys.stderr)
     for model in models:
         yield from measure(model, modes, rounds)
 

@@ -10,6 +10,8 @@ from tests.support.engine import engine_marks
 
 TOLERANCE = {"float16": 0.02, "bfloat16": 0.12}
 EXACT = {"EXT_ASCEND_INT8": "none"}
+# vLLM's hook takes the word `update` in vllm-ascend's DeepSeek for a change of buffers.
+NO_HOOK = {"VLLM_USE_BYTECODE_HOOK": "0"}
 
 
 def case(on, *values, **options):

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.ascend.checks import (
     EXACT,
+    NO_HOOK,
     TOLERANCE,
     assert_graphs_ran,
     case,
@@ -81,9 +82,7 @@ def test_it_decodes_exactly_and_stays_compressed(llama, capsys, on, dtype, optio
 @pytest.mark.parametrize(("on", "options"), [case("950"), case("A2", graphs=True), *on_devices()])
 def test_latent_attention_and_dense_experts(tiny, on, options):
     folder = tiny("deepseek_v3", quantized=True)
-    # vLLM's hook takes the word `update` in vllm-ascend's forward pass for a change of buffers.
-    env = EXACT | {"VLLM_USE_BYTECODE_HOOK": "0"}
-    decoded = run_engine(decode, folder, on=on, env=env, **options)
+    decoded = run_engine(decode, folder, on=on, env=EXACT | NO_HOOK, **options)
     assert_decodes_like(decoded, oracle.transformers_model(folder), LATENT_TOLERANCE)
     assert_graphs_ran(decoded, on, options)
 

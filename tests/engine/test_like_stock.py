@@ -89,9 +89,11 @@ def model_slim(folder):
     (folder / "quant_model_description.json").write_text(json.dumps(kinds))
 
 
-def w4a16(folder):
+def compressed_tensors(folder):
+    """Stock's int4 kernel for a CPU needs AVX-512."""
+    scheme = "w4a16" if torch.backends.cpu.get_cpu_capability() == "AVX512" else "w8a8"
     models.untied_llama(folder.with_name("dense"))
-    quantize(str(folder.with_name("dense")), folder, scheme="w4a16", group_size=32)
+    quantize(str(folder.with_name("dense")), folder, scheme=scheme)
 
 
 def beside_a_draft_vocabulary(folder):
@@ -114,7 +116,7 @@ def answers(llm):
 
 TABLE = {
     "llama": ("cpu", models.llama, {}),
-    "compressed-tensors": ("cpu", w4a16, BF16),
+    "compressed-tensors": ("cpu", compressed_tensors, BF16),
     "MTP, another file in the folder": ("cpu", beside_a_draft_vocabulary, MTP | BF16),
     "MTP, fused on disk": ("cpu", fused_on_disk, MTP),
     "MTP, biases, a peer's weights": ("cpu", with_biases, MTP | {"load_format": Double("peer")}),

@@ -12,8 +12,8 @@ OURS, W8A8 = "ext_ascend", Spec(8, None, w8a8=True)
 ROUNDS_INPUTS = {"hf_overrides": {"ext_ascend": {"activations": "int8"}}}
 # Each checkpoint and its options, then its loader on a CPU, an A2 and a 310P.
 CASES = [
-    ("awq", Spec(symmetric=False), {}, "auto_awq", OURS, OURS),
-    ("awq", Spec(symmetric=False), {"quantization": "awq"}, "auto_awq", OURS, OURS),
+    ("awq", Spec(symmetric=False), {}, "awq", OURS, OURS),
+    ("awq", Spec(symmetric=False), {"quantization": "awq"}, "awq", OURS, OURS),
     ("gptq", Spec(), {}, "auto_gptq", OURS, OURS),
     (CT, Spec(), {}, CT, OURS, OURS),
     (CT, Spec(), ROUNDS_INPUTS, OURS, OURS, OURS),
@@ -42,6 +42,6 @@ def cases(tiny, tmp_path_factory):
     ]
 
 
-@pytest.mark.parametrize(("column", "on"), enumerate(["cpu", "A2", "310P"], start=3))
+@pytest.mark.parametrize(("column", "on"), [(3, "cpu"), (4, "A2"), (5, "310P")])
 def test_only_what_stock_cannot_load_is_claimed(cases, column, on):
     assert in_process(loaders, cases, on=on) == [case[column] for case in CASES]

@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 
+from tests.ascend.checks import NO_HOOK
 from tests.layers.test_layouts import CT, assert_serves
 from tests.mtp import checks
 from tests.mtp.reference import Reference
@@ -23,7 +24,7 @@ CASES = {
         {EXPERTS: Spec(8, 32, symmetric=False), LINEARS: Spec(4, 64, desc_act=True)},
     ),
     "w8a16": (CT, Spec(8, None)),
-    "w8a8": (CT, {EXPERTS: Spec(8, None, w8a8=True), LINEARS: Spec(4, 64)}),
+    "w8a8": (CT, {EXPERTS: Spec(8, None, w8a8=True), LINEARS: Spec(4, 32)}),
 }
 
 
@@ -44,7 +45,7 @@ CASES = {
 def test_experts_give_the_right_answers(tiny, tmp_path, capsys, on, case, options):
     folder = layouts.save(tiny("deepseek_v3"), tmp_path / "model", *CASES[case])
     # Latent attention holds `kv_b_proj` dense, which is most of so small a model.
-    assert_serves(folder, on, 0.08 if case == "w8a8" else 0.03, most=None, **options)
+    assert_serves(folder, on, 0.08 if case == "w8a8" else 0.03, most=None, env=NO_HOOK, **options)
     if on != "cuda":
         lines = [
             line for line in capsys.readouterr().out.splitlines() if "experts.w13: int" in line

@@ -44,9 +44,9 @@ class Awq(Layout):
     def read_module(self, name: str, headers: Headers) -> StoredModule:
         columns, words = need(headers, f"{name}.qweight", ["I32"]).shape
         rows, groups = 8 * words, -(-columns // (self._group or columns))
-        scheme = fitted_scheme(name, 4, self._group, True, columns)
         why = f"a matrix of {rows} × {columns} in groups of {self._group or columns}"
         scales = need(headers, f"{name}.scales", FLOATS, (groups, rows), why=why)
+        scheme = fitted_scheme(name, 4, self._group, True, columns)
         need(headers, f"{name}.qzeros", ["I32"], (groups, words), why=why)
         bias = f"{name}.bias" in headers
         return StoredModule(name, scheme, rows, columns, scales.dtype, bias, _LEAVES, self._group)

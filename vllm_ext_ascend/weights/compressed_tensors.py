@@ -75,10 +75,10 @@ class CompressedTensors(Layout):
             rows, words = need(headers, f"{name}.weight_packed", ["I32"]).shape
             columns, leaves = words * 32 // bits, {"weight_packed": Role.CODES}
         groups = -(-columns // (group or columns))
-        scheme = fitted_scheme(name, bits, group, zeros, columns)
         why = f"an int{bits} matrix of {rows} × {columns} in groups of {group or columns}"
         shapes = [(rows, groups), *([] if group else [(1,), ()])]
         scales = need(headers, f"{name}.weight_scale", FLOATS, *shapes, why=why)
+        scheme = fitted_scheme(name, bits, group, zeros, columns)
         leaves["weight_scale"] = Role.SCALES
         if zeros or f"{name}.weight_zero_point" in headers:
             stored = headers.get(f"{name}.weight_zero_point")

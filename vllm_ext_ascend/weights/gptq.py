@@ -56,9 +56,9 @@ class Gptq(Layout):
         words, rows = need(headers, f"{name}.qweight", ["I32"]).shape
         columns = words * 32 // bits
         groups = -(-columns // (group or columns))
-        scheme = fitted_scheme(name, bits, group, not settings["sym"], columns)
         why = f"an int{bits} matrix of {rows} × {columns} in groups of {group or columns}"
         scales = need(headers, f"{name}.scales", FLOATS, (groups, rows), why=why)
+        scheme = fitted_scheme(name, bits, group, not settings["sym"], columns)
         need(headers, f"{name}.qzeros", ["I32"], (groups, -(-rows * bits // 32)), why=why)
         leaves = {"qweight": Role.CODES, "scales": Role.SCALES}
         leaves["qzeros"] = Role.ZEROS if scheme.zero_points else Role.NONE

@@ -6,6 +6,11 @@ READY := .venv/.ready
 VENDOR := .venv/vendor/.ready
 NEXT := .venv-next
 LLAMA := build/llama
+QUICK := tests/checkpoint tests/files tests/kernels tests/ops tests/test_deployment.py \
+	tests/test_hooks.py tests/ascend/test_double.py tests/cli/test_fit.py tests/cli/test_head.py \
+	tests/cli/test_serve.py tests/mtp/test_draft_vocab.py tests/quantizer/test_calibration.py \
+	tests/quantizer/test_rounding.py tests/quantizer/test_sources.py \
+	tests/released/test_interface.py tests/server/test_prompt.py tests/wemm/test_encode.py
 
 .PHONY: setup demo demo-ascend test test-quick test-install test-next lint llama bench chart lock
 
@@ -30,7 +35,7 @@ test: setup
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 test-quick: setup
-	$(BIN)/pytest -n 2 --dist loadfile QUICK
+	$(BIN)/pytest -n 2 --dist loadfile $(QUICK)
 
 test-install: setup
 	$(BIN)/pytest tests/install

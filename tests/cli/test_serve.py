@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
+import torch
 
 from tests.support import layouts, models, wemm
 from tests.support.layouts import Spec
@@ -17,7 +18,7 @@ from vllm_ext_ascend.files.shards import Checkpoint
 CT = "compressed-tensors"
 OURS = ["--quantization", "ext_ascend"]
 DEVICES = {
-    "avx2": Device("cpu"),
+    "avx2": Device("cpu", exact_int8=False),
     "avx512": Device("cpu", avx512=True),
     "amx": Device("cpu", avx512=True, amx=True, int8_experts=True),
     "cuda": Device("cuda"),
@@ -89,7 +90,7 @@ def test_wemm_is_detected_and_stock_qwen3_5_left_alone(planned, tiny, tmp_path):
         ("untied_llama", CT, Spec(group=16), "avx2 cuda"),
         ("untied_llama", CT, Spec(desc_act=True), "avx2 avx512 amx cuda humming"),
         ("untied_llama", CT, Spec(bits=8, symmetric=False), "avx2 avx512 amx cuda"),
-        ("untied_llama", CT, Spec(bits=8, group=None, w8a8=True), ""),
+        ("untied_llama", CT, Spec(bits=8, group=None, w8a8=True), "avx2"),
         ("qwen3_next", CT, Spec(), "avx2 avx512"),
         ("qwen3_next", CT, Spec(bits=8, group=None, w8a8=True), "avx2 avx512"),
     ],
@@ -103,6 +104,12 @@ def test_our_kernels_where_stock_has_none(
         monkeypatch.setattr(_detect, "this_device", lambda device=device: device)
         assert planned(folder)[1] == OURS * (name in needed_on.split()), name
         assert planned(folder, "-q", method)[1] == ["-q", method]
+
+
+@pytest.mark.skipif(torch.accelerator.is_available(), reason="this machine has a device")
+def test_a_cuda_build_of_torch_with_no_gpu_counts_as_a_cpu(planned, tiny, tmp_path):
+    folder = layouts.save(tiny("untied_llama"), tmp_path / "model", CT, Spec(bits=8, group=None))
+    assert planned(folder)[1] == OURS
 
 
 def test_a_format_that_only_stock_reads_is_left_to_it(planned, tiny, tmp_path):

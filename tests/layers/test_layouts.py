@@ -156,15 +156,16 @@ def _dense_names(config):
         ).state_dict()
 
 
+CONSUMER = {
+    "kv_connector": "IdleConnector",
+    "kv_connector_module_path": "tests.support.connector_double",
+    "kv_role": "kv_consumer",
+}
+
+
 @pytest.mark.parametrize(
     ("on", "options"),
-    [
-        ("950", {}),
-        (
-            "A2",
-            {"kv_transfer_config": {"kv_connector": "ExampleConnector", "kv_role": "kv_consumer"}},
-        ),
-    ],
+    [("950", {}), ("A2", {"kv_transfer_config": CONSUMER})],
     ids=["950", "A2-consumer"],
 )
 @pytest.mark.parametrize("quantized", [r".*_(a|b)_proj", r".*\.q_b_proj"], ids=["all", "q_b_proj"])

@@ -111,9 +111,7 @@ def load_again(llm):
 @both_models
 def test_sharing_in_the_v2_runner(checkpoint, name):
     """That runner needs a GPU, but its loader does not."""
-    settings = {"draft_head": "int4"}
-    shared, tensors = checks.run(load_again, checkpoint(name), drafts=1, settings=settings)
+    shared, tensors = checks.run(load_again, checkpoint(name), drafts=1)
     assert shared
-    assert {key for key, (_, shape) in tensors.items() if {300, 320} & set(shape[:1])} == {
-        f"draft_head.{part}" for part in ("weight", "scale", "token_ids")
-    }
+    assert tensors
+    assert not [key for key, (_, shape) in tensors.items() if {300, 320} & set(shape[:1])]

@@ -30,8 +30,14 @@ def gemma3(folder, vision_mlp=144):
         text_config=text, vision_config=vision, mm_tokens_per_image=4, **tokens
     )
     models.save(transformers.Gemma3ForConditionalGeneration, config, folder)
+    models.edit_tensors(folder, _name_the_tower_as_published)
     images = transformers.Gemma3ImageProcessor(size={"height": 28, "width": 28})
     transformers.Gemma3Processor(images, tokenizer, image_seq_length=4).save_pretrained(folder)
+
+
+def _name_the_tower_as_published(tensors):
+    for name in [name for name in tensors if ".vision_model." not in name]:
+        tensors[name.replace("vision_tower.", "vision_tower.vision_model.")] = tensors.pop(name)
 
 
 def mistral(folder):

@@ -139,11 +139,13 @@ def test_the_advice_and_the_model_card(cli, dense, out, tmp_path):
     ("name", "scheme"), [("gemma3", "fp8_int4"), ("gemma3", "w4a16"), ("mistral", "w8a8")]
 )
 def test_vllm_serves_it(cli, dense, out, name, scheme):
-    if scheme == "w4a16" and torch.backends.cpu.get_cpu_capability() != "AVX512":
-        pytest.skip("vLLM's own int4 kernel for a CPU needs AVX-512")
+    """Stock vLLM does, where `serve` finds that it has a kernel for this CPU."""
     cli("quantize", dense(name), "-o", out, "--scheme", scheme)
-    env = None if scheme == "fp8_int4" else WITHOUT_PLUGIN
-    logits = run_engine(next_logits, out, dtype="bfloat16", env=env)
+    if "--quantization ext_ascend" in cli("serve", out, "--dry-run"):
+        options = {"quantization": "ext_ascend"}
+    else:
+        options = {} if scheme == "fp8_int4" else {"env": WITHOUT_PLUGIN}
+    logits = run_engine(next_logits, out, dtype="bfloat16", **options)
     model = load(out, decoded(out))
     expected = torch.stack([model(torch.tensor([prompt])).logits[0, -1] for prompt in PROMPTS])
     assert distance(logits, expected) < 0.05

@@ -50,10 +50,10 @@ def test_draft_vocab(cli, tmp_path):
 
 
 def test_serve(cli):
-    overrides = json.dumps({"ext_ascend": {"draft_head": "int4"}})
+    overrides = json.dumps({"head_dtype": "float32"})
     line = cli("serve", QUANTIZED, "--choice", "--hf-overrides", overrides, "--dry-run", "-tp", 2)
     assert f"vllm serve {QUANTIZED} -tp 2" in line
-    assert '{"ext_ascend": {"draft_head": "int4", "labels": true}}' in line
+    assert '{"head_dtype": "float32", "ext_ascend": {"labels": true}}' in line
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ class Device:
     amx: bool = False
     int8_experts: bool = False
     humming: bool = False
+    exact_int8: bool = True
 
 
 def this_device() -> Device:
@@ -24,12 +25,15 @@ def this_device() -> Device:
         return Device("npu")
     import torch
 
-    if accelerator := torch.accelerator.current_accelerator():
+    if accelerator := torch.accelerator.current_accelerator(check_available=True):
         kind = "rocm" if torch.version.hip else accelerator.type
         return Device(kind, humming=bool(util.find_spec("humming")))
     amx = torch.cpu._is_amx_tile_supported()
     int8_experts = amx or platform.machine() == "aarch64" or bool(util.find_spec("zentorch"))
-    return Device("cpu", torch.cpu._is_avx512_supported(), amx, int8_experts)
+    # Without VNNI, x86 adds pairs of int8 products in 16 bits, and oneDNN lets them saturate.
+    flags = torch.cpu.get_capabilities()
+    exact = bool(not flags.get("avx2") or flags.get("avx512_vnni") or flags.get("avx_vnni"))
+    return Device("cpu", torch.cpu._is_avx512_supported(), amx, int8_experts, exact_int8=exact)
 
 
 def missing_kernel(method: str, modules: Iterable[StoredModule], device: Device) -> str | None:
@@ -52,7 +56,7 @@ def _on_cpu(module: StoredModule, device: Device) -> str | None:
     if _is_expert(module) and not (device.int8_experts if module.int8_inputs else device.amx):
         return "quantized experts without AMX"
     if module.int8_inputs:
-        return None
+        return None if device.exact_int8 else "accurate W8A8 without VNNI"
     if module.scheme.bits == 8:
         return "W8A16"
     if not device.avx512:

@@ -35,6 +35,7 @@ class Read:
     path: Tokens = ()
     following: Tokens = ()
     top: int | None = None  # Ask for this many top tokens, among which are `following`.
+    scores_path: bool = True
 
     @property
     def token_ids(self) -> list[int]:
@@ -42,7 +43,7 @@ class Read:
 
     def params(self) -> SamplingParams:
         options: dict[str, Any] = {}
-        if self.path:
+        if self.path and self.scores_path:
             options |= {"prompt_logprobs": 0, "skip_reading_prefix_cache": False}
             if hasattr(SamplingParams, "prompt_logprob_start"):  # 0.35 uses the cache up to it.
                 options["prompt_logprob_start"] = len(self.prompt) - 1
@@ -90,12 +91,13 @@ def shared_start(prompts: Collection[Tokens], block_size: int) -> list[Read]:
 
 
 def log_probabilities(
-    continuations: Iterable[Continuation], top: int | None = None
+    continuations: Iterable[Continuation], top: int | None = None, scores_paths: bool = True
 ) -> Steps[tuple[dict[Continuation, float], int]]:
     """Return each continuation's log-probability, and how many tokens the engine computed.
 
     `top` is the size of a head that can be read whole. Where the cache hid the start of a
-    continuation, that part is asked for again, and then is the end of a request.
+    continuation, that part is asked for again, and then is the end of a request. Without
+    `scores_paths` every token is asked for in that way.
     """
     totals, computed = dict.fromkeys(sorted(continuations), 0.0), 0
     unknown = {continuation: len(continuation.tokens) for continuation in totals}
@@ -110,7 +112,7 @@ def log_probabilities(
             for start in range(0, len(group), size):
                 members.append(group[start : start + size])
                 following = sorted({member.tokens[len(path)] for member in members[-1]})
-                reads.append(Read(prompt, path, tuple(following), whole))
+                reads.append(Read(prompt, path, tuple(following), whole, scores_paths))
         unknown = {}
         for read, group, reading in zip(reads, members, (yield reads), strict=True):
             computed += reading.computed_tokens

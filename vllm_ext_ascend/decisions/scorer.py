@@ -52,6 +52,9 @@ class Scorer:
         model, self._cache_config = config.model_config, config.cache_config
         self._tokenizer, self._room = tokenizer, model.max_model_len - 1
         self._priors: LRUCache = LRUCache(_KEPT_PRIORS)
+        # With room for an adapter on the head, vLLM's prompt logprobs take other rows' adapters,
+        # and on a CPU stop the engine.
+        self._scores_paths = not spec.lora_adapts_head(config)
         self.head = head = spec.resolved(model)
         self.classes = (head and head["classes"]) or []
         self.methods: dict[str, Method] = {}
@@ -94,7 +97,8 @@ class Scorer:
                 # Options that differ only in their last token share a request.
                 if (id(prompt), tokens[:-1]) not in reads:
                     reads.add((id(prompt), tokens[:-1]))
-                    total += self._fitting(len(prompt) + len(tokens) - 1)
+                    requests = 1 if self._scores_paths else len(tokens)
+                    total += requests * self._fitting(len(prompt) + len(tokens) - 1)
                     _check_total(total)
         return plan
 
@@ -109,7 +113,8 @@ class Scorer:
         if starts := [read for plan in plans for read in self._starts(plan)]:
             computed = sum(reading.computed_tokens for reading in (yield starts))
         needed = {term.continuation for term in terms} - known.keys()
-        found, more = yield from log_probabilities(needed, len(self.classes) or None)
+        top = len(self.classes) or None
+        found, more = yield from log_probabilities(needed, top, self._scores_paths)
         known |= found
         probabilities = [[_softmax(question, known) for question in plan] for plan in plans]
         self._priors.update({key: (known[c], lora) for c, key in keys.items()})

@@ -25,6 +25,11 @@ class HeadSpec(TypedDict):
     prompt: str | None
 
 
+def lora_adapts_head(config: VllmConfig) -> bool:
+    lora = config.lora_config
+    return lora is not None and "lm_head" in (lora.target_modules or ["lm_head"])
+
+
 def resolved(model: ModelConfig) -> HeadSpec | None:
     return getattr(model.hf_config, _ATTRIBUTE, None)
 
@@ -94,8 +99,7 @@ def _check_engine(config: VllmConfig) -> None:
             "a compact head cannot verify the drafts of speculative decoding; "
             "drop it or --speculative-config"
         )
-    lora = config.lora_config
-    if lora is not None and "lm_head" in (lora.target_modules or ["lm_head"]):
+    if lora_adapts_head(config):
         raise InputError(
             "LoRA cannot adapt a compact head; list the layers to adapt, without lm_head, "
             "in --lora-target-modules"

@@ -10,6 +10,8 @@ python3 -m pip list --format=freeze | grep -v '^vllm.ext.ascend=' > "$pins"
 if [ "${1:-}" = --tests ]; then
     python3 -m pip install --constraint "$pins" hypothesis pytest pytest-timeout
 else
-    python3 -m pip install --constraint "$pins" .
+    # vLLM has brought the rest. Resolving those again would fail on any conflict in the image.
+    python3 -m pip install --constraint "$pins" "backports.zstd; python_version < '3.14'" pyarrow "xopen>=2"
+    python3 -m pip install --no-deps .
 fi
 rm "$pins"

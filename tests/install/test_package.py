@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import subprocess
@@ -36,7 +37,8 @@ def test_quantize_serve_and_doctor(source, clone, bin_folder, tiny, tmp_path):
     output(pip, "install", "--no-deps", "--force-reinstall", package)
     shutil.rmtree(clone)
     output(command, "quantize", tiny("llama"), "-o", "model")
-    assert "fused" in output(command, "doctor")
+    kernels = json.loads(output(command, "doctor", "--json"))["kernels"]
+    assert {kernel["route"] for kernel in kernels} == {"cpu"}
     with serving([command, "serve", "model", "--choice", *QUICK], tmp_path / "log", ENV) as url:
         body = {"question": "Which?", "options": ["this", "that"]}
         assert requests.post(f"{url}/v1/choice", json=body, timeout=60).json()["options"]

@@ -40,7 +40,7 @@ def plain_experts(block, hidden_states, router_logits):
 
 def target_and_draft_logits(platform, folder, settings):
     from vllm.forward_context import set_forward_context
-    from vllm.v1.worker.gpu.spec_decode.eagle.utils import load_eagle_model
+    from vllm.v1.worker.gpu.spec_decode.mtp.speculator import MTPSpeculator
 
     from vllm_ext_ascend.models import startup
 
@@ -53,7 +53,9 @@ def target_and_draft_logits(platform, folder, settings):
             method = routed_experts.AscendUnquantizedFusedMoEMethod
             method.process_weights_after_loading = lambda *_: None
         target = platform.load_model(config)
-        drafter = load_eagle_model(target, config)
+        speculator = MTPSpeculator(config, torch.device("cpu"))
+        speculator.load_model(target)
+        drafter = speculator.model
         for model in (target, drafter):
             use_plain_attention(model)
             for block in model.modules():

@@ -1,24 +1,20 @@
 """Read a request's body, compressed or not, and stop as soon as it is too large."""
 
-import gzip
+import importlib
 import io
 import sys
 import zlib
 from http import HTTPStatus
-from typing import Any
 
 from fastapi import HTTPException, Request
 from starlette.types import Message
 
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
-
 # Far more than the JSON of a state that fits the context, and its questions.
 _BODY_BYTES = 2**18
 _BODY_BYTES_A_TOKEN = 64
-_OPENERS: dict[str, Any] = {"zstd": zstd.open, "gzip": gzip.open}
+# Imported on use, so that an install with --no-deps serves every other body.
+_ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
+_CODECS = {"zstd": _ZSTD, "gzip": "gzip"}
 
 
 async def read_body(request: Request, context: int) -> bytes:
@@ -29,13 +25,14 @@ async def read_body(request: Request, context: int) -> bytes:
     encoding = request.headers.get("content-encoding", "").strip().lower()
     if encoding in ("", "identity"):
         return bytes(body)
-    if encoding not in _OPENERS:
-        detail = f"Content-Encoding must be {' or '.join(_OPENERS)}, or absent"
+    if encoding not in _CODECS:
+        detail = f"Content-Encoding must be {' or '.join(_CODECS)}, or absent"
         raise HTTPException(HTTPStatus.UNSUPPORTED_MEDIA_TYPE, detail)
+    codec = importlib.import_module(_CODECS[encoding])
     try:
-        with _OPENERS[encoding](io.BytesIO(body)) as stream:
+        with codec.open(io.BytesIO(body)) as stream:
             decoded = stream.read(limit + 1)
-    except (zstd.ZstdError, zlib.error, OSError, EOFError) as error:
+    except (getattr(codec, "ZstdError", zlib.error), OSError, EOFError) as error:
         detail = f"the body is not valid {encoding}: {error}"
         raise HTTPException(HTTPStatus.BAD_REQUEST, detail) from error
     _check_size(decoded, limit)

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import charset_normalizer
-from xopen import xopen
 
 from vllm_ext_ascend.errors import InputError, first_line
 from vllm_ext_ascend.logs import logger
@@ -23,6 +22,8 @@ _UNDECODED = re.compile("[\0\udc80-\udcff]")
 
 def read_lines(path: Path) -> Iterator[str]:
     """Yield each line with its end. A line longer than `MAX_RECORD` comes in pieces."""
+    from xopen import xopen
+
     if not path.exists() or path.is_dir():
         raise InputError(f"{path} is not a file; check the path")
     with path.open("rb") as raw, _reporting_damage(path):

@@ -29,6 +29,7 @@ def environment(chip):
         "PYTHONPATH": os.pathsep.join(str(path) for path in paths if path),
         "HOME": _home().name,  # vllm-ascend writes logs and a config there.
         "HF_HOME": HF_HOME,
+        "VLLM_TARGET_DEVICE": "empty",  # As vllm-ascend's images build vLLM.
         "VLLM_WORKER_MULTIPROC_METHOD": "fork",
         "VLLM_USE_AOT_COMPILE": "0",
         "VLLM_DISABLE_COMPILE_CACHE": "1",

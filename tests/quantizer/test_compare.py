@@ -6,7 +6,8 @@ import transformers
 from torch.nn import functional
 
 from tests.quantizer.families import decoded, load
-from vllm_ext_ascend.cli import main
+from vllm_ext_ascend.cli import _detect, main
+from vllm_ext_ascend.cli._stock_kernels import Device
 from vllm_ext_ascend.quantizer import comparison
 
 TEXT = "The quick brown fox jumps over the lazy dog. " * 14 + "\n"
@@ -65,6 +66,20 @@ def test_the_table(cli, dense, corpus, monkeypatch):
     assert "0.0000 nats a token, over 99 tokens" in report
     assert "Perplexity  300.00 -> 300.00" in report
     assert f"> What is the capital of France?\n{'user':48} | user\n" in report
+
+
+def test_each_model_gets_the_kernels_that_would_serve_it(cli, dense, corpus, out, monkeypatch):
+    flags = []
+
+    def run(job):
+        flags.append(job.options[2:])
+        return engine_double(1.0)(job)
+
+    monkeypatch.setattr(comparison, "_run", run)
+    monkeypatch.setattr(_detect, "this_device", lambda: Device("cpu"))
+    cli("quantize", source := dense("llama"), "-o", out, "--scheme", "w8a16")
+    cli("compare", source, out, corpus)
+    assert flags == [[], ["--quantization", "ext_ascend"]]
 
 
 def test_nan_is_above_any_limit(dense, corpus, monkeypatch, capsys):

@@ -85,7 +85,7 @@ def _options(
     model: str, revision: str | None, method: str | None = None, activations: str | None = None
 ) -> list[str]:
     found = detect(model, revision)
-    method = method or ("fp8_int4" if found.fp8_int4 else None)
+    method = method or ("fp8_int4" if found.fp8_int4 else found.quantization)
     # A compact head would hide all but its labels, so of the model's settings only this one stays.
     activations = activations or (found.config.get(settings.KEY) or {}).get("activations")
     overrides = {settings.KEY: {"activations": activations} if activations else None}

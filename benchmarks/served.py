@@ -48,6 +48,7 @@ PAIRS: dict[str, list[tuple[str, str, Sequence[float | None]]]] = {
     ],
     "granite": [("w4a16", BF16, (1.5, None, None))],
 }
+SCHEMES = ("fp8_int4", "w4a16")
 Generate = Callable[[list[list[int]], int], object]
 
 
@@ -124,9 +125,11 @@ def absent_rivals() -> dict[str, str]:
     return absent
 
 
-def measure(model: str, modes: Sequence[str], rounds: int) -> Iterator[Result]:
+def measure(
+    model: str, schemes: Sequence[str], loads: Sequence[str], modes: Sequence[str], rounds: int
+) -> Iterator[Result]:
     """A mode's servers run together and take turns. Each side counts in its fastest mode."""
-    pairs = [pair for pair in PAIRS[model] if pair[1] not in absent_rivals()]
+    pairs = [pair for pair in PAIRS[model] if pair[0] in schemes and pair[1] not in absent_rivals()]
     names = dict.fromkeys(side for pair in pairs for side in pair[:2])
     best: dict[tuple[str, str], float] = defaultdict(float)
     for mode in modes:
@@ -142,7 +145,7 @@ def measure(model: str, modes: Sequence[str], rounds: int) -> Iterator[Result]:
             resident = {side: weight_bytes(url) / 2**20 for side, url in urls.items()}
             if LLAMA in names:
                 sides[LLAMA] = stack.enter_context(llama(model))
-            for load in LOADS:
+            for load in loads:
                 for side, speed in speeds(sides, load, rounds).items():
                     print(f"{model}, {mode}, {load}: {side}: {speed:.1f} tokens/s", file=sys.stderr)
                     best[side, load] = max(best[side, load], speed)
@@ -152,33 +155,39 @@ def measure(model: str, modes: Sequence[str], rounds: int) -> Iterator[Result]:
     for scheme, rival, targets in pairs:
         work = f"{model} {scheme}"
         for load, target in zip(LOADS, targets, strict=True):
-            yield Result(
-                work, load, rival, "tokens/s", best[scheme, load], best[rival, load], target
-            )
+            if load in loads:
+                ours, theirs = best[scheme, load], best[rival, load]
+                yield Result(work, load, rival, "tokens/s", ours, theirs, target)
         if rival == BF16:
             dense = sum(
                 map(math.prod, (h.shape for h in Checkpoint(MODELS[model]).headers().values()))
             )
             yield Result(work, "resident weights", "BF16", "MiB", resident[scheme], dense / 2**19)
-        if rival == LLAMA:
+        if rival == LLAMA and "1 client" in loads:
             alone, theirs = best[scheme, "alone"], best[rival, "1 client"]
             yield Result(f"{work}, matmuls alone", "1 client", rival, "tokens/s", alone, theirs)
 
 
 def results(
-    models: Sequence[str] = tuple(PAIRS), modes: Sequence[str] = tuple(MODES), rounds: int = 3
+    models: Sequence[str] = tuple(PAIRS),
+    schemes: Sequence[str] = SCHEMES,
+    loads: Sequence[str] = tuple(LOADS),
+    modes: Sequence[str] = tuple(MODES),
+    rounds: int = 3,
 ) -> Iterator[Result]:
     torch.manual_seed(0)
     FOLDER.mkdir(parents=True, exist_ok=True)
     for rival, why in absent_rivals().items():
         print(f"Left out: {rival}; {why}", file=sys.stderr)
     for model in models:
-        yield from measure(model, modes, rounds)
+        yield from measure(model, schemes, loads, modes, rounds)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=PAIRS, default=list(PAIRS))
+    parser.add_argument("--schemes", nargs="+", choices=SCHEMES, default=SCHEMES)
+    parser.add_argument("--loads", nargs="+", choices=LOADS, default=list(LOADS))
     parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES))
     parser.add_argument("--rounds", type=int, default=3)
     measured = results(**vars(parser.parse_args()))

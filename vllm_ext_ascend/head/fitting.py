@@ -46,7 +46,11 @@ def _load_model(model: str, revision: str | None) -> Any:
         raise InputError(
             f"Transformers finds no {min(missing)} in {model}; fit on the unquantized model"
         )
-    return network.to(torch.accelerator.current_accelerator(check_available=True) or "cpu")
+    if device := torch.accelerator.current_accelerator(check_available=True):
+        return network.to(device)
+    # A CPU emulates any other 16-bit arithmetic, several times slower than float32.
+    native = network.dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
+    return network if native or getattr(network, "is_quantized", False) else network.float()
 
 
 def _load(kind: Any, model: str, revision: str | None, **options: Any) -> Any:

@@ -38,7 +38,9 @@ def test_quantize_serve_and_doctor(source, clone, bin_folder, tiny, tmp_path):
     shutil.rmtree(clone)
     output(command, "quantize", tiny("llama"), "-o", "model")
     kernels = json.loads(output(command, "doctor", "--json"))["kernels"]
-    assert {kernel["route"] for kernel in kernels} == {"cpu"}
+    variants = {kernel["route"].split()[0] for kernel in kernels}
+    assert variants & {"stream", "panel"}
+    assert "portable" not in variants
     with serving([command, "serve", "model", "--choice", *QUICK], tmp_path / "log", ENV) as url:
         body = {"question": "Which?", "options": ["this", "that"]}
         assert requests.post(f"{url}/v1/choice", json=body, timeout=60).json()["options"]

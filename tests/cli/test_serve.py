@@ -138,6 +138,7 @@ def test_a_hub_name_is_detected_as_its_folder_is(planned, tiny, tmp_path, monkey
         files = {"file": SimpleNamespace(tensors=Checkpoint(str(folder)).headers())}
         answers = {
             "snapshot_download": snapshot,
+            "hf_hub_download": snapshot / "config.json",
             "get_safetensors_metadata": SimpleNamespace(files_metadata=files),
         }
         for name, answer in answers.items():

@@ -56,6 +56,18 @@ def test_weights_and_small_layers(folder, snapshot):
     assert not (snapshot / "heads").exists()
 
 
+def test_a_mirror_that_cannot_list_a_branch(folder, snapshot, monkeypatch):
+    download = huggingface_hub.snapshot_download
+
+    def mirror_double(model, revision, **patterns):
+        if revision != "commit":
+            raise OSError("404 Not Found")
+        return download(model, revision, **patterns)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", mirror_double)
+    assert Checkpoint(NAME, "v2").headers() == Checkpoint(str(folder)).headers()
+
+
 def test_relative_files(folder, snapshot):
     asked = {"head": "heads/a.safetensors", "draft_vocab": "head.safetensors"}
     for model, home in ((NAME, snapshot), (str(folder), folder)):

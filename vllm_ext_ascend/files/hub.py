@@ -28,6 +28,7 @@ def locate(model: str, revision: str | None = None, weights: Sequence[str] = ())
 
     require_hub_name(model)
     try:
+        revision = _commit(model, revision)
         if weights:
             return Path(snapshot_download(model, revision=revision, allow_patterns=list(weights)))
         folder = Path(snapshot_download(model, revision=revision, ignore_patterns=list(BULK)))
@@ -37,6 +38,16 @@ def locate(model: str, revision: str | None = None, weights: Sequence[str] = ())
     except Exception as error:  # The hub's errors come from several HTTP libraries.
         cause = first_line(error)
         raise InputError(f"{model} is not a folder, and the hub lookup failed: {cause}") from error
+
+
+def _commit(model: str, revision: str | None) -> str | None:
+    """Name the commit that Transformers loads. A mirror may list another that it lacks."""
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        return Path(hf_hub_download(model, "config.json", revision=revision)).parent.name
+    except errors.EntryNotFoundError:  # Mistral's own format has no such file.
+        return revision
 
 
 def load_tokenizer(folder: Path) -> Any:

@@ -1,6 +1,8 @@
 """Each variant, built for each instruction set that this machine can run, against float64."""
 
+import ctypes
 import itertools
+import mmap
 import platform
 from pathlib import Path
 
@@ -83,6 +85,24 @@ def test_awkward_shapes(library, scheme):
             assert_close(
                 native_matmul.multiply(x, operands, bias, variant), x, matrix, bias, variant
             )
+
+
+def before_an_unreadable_page(tensor):
+    end = -(-tensor.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    pages = torch.frombuffer(mmap.mmap(-1, end + mmap.PAGESIZE), dtype=torch.uint8)
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(pages.data_ptr() + end), 1, 0) == 0
+    return pages[end - tensor.nbytes : end].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
+
+@pytest.mark.parametrize("scheme", [FP8, Scheme(4), Scheme(4, 16), Scheme(8, 32, True)], ids=str)
+def test_no_read_passes_the_end_of_an_operand(library, scheme):
+    torch.manual_seed(0)
+    for rows, groups, scale_dtype in itertools.product(range(15, 34), (1, 3, 17), FLOATS):
+        operands, matrix = random_weight(scheme, rows, groups * (scheme.group or 2), scale_dtype)
+        x = torch.randn(2, matrix.shape[1]).bfloat16()
+        x, *operands = map(before_an_unreadable_page, [x, *operands])
+        for native_matmul, variant in matmuls(library, scheme, matrix, x.dtype, scale_dtype):
+            assert_close(native_matmul.multiply(x, operands, None, variant), x, matrix, 0, variant)
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)

@@ -38,6 +38,13 @@ struct Weight : Layout {
       const Raw upper = (Raw)(picks << 16), all = _mm512_castsi256_si512(halves);
       return (Floats)_mm512_maskz_permutexvar_epi16(0xAAAAAAAA, upper, all);
     }
+#elif USE_AVX2
+    if (scale_dtype != kFloat32) {
+      const auto halves = (HalfRaw)load_some<LaneHalves>(scales + 2 * index, 2 * (end - index));
+      if (scale_dtype == kFloat16) return permute(from_float16((LaneHalves)halves), picks);
+      const Ints upper = picks * 0x02020000 + 0x01008080;
+      return (Floats)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(halves), (Raw)upper);
+    }
 #endif
     return permute(load_scales(index, end), picks);
   }

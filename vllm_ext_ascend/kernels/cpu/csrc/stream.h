@@ -76,21 +76,41 @@ struct Stream {
     }
   }
 
-  // Reads run on into the next row, whose codes meet inputs of zero. Rows past the end repeat the
-  // last one.
+  // Branches on the layout take as long as the arithmetic, so common layouts have their own loops.
   template <int Tokens = kMostTokens>
   static void multiply(const Job& job, int64_t row, int64_t token, int64_t tokens,
                        Lookahead ahead) {
     if constexpr (Tokens > 1)
       if (tokens < Tokens) return multiply<Tokens - 1>(job, row, token, tokens, ahead);
-    constexpr int rows = kLanes == 16 || Tokens == 1 ? 2 : 1;
-    const Weight w = job.w;
+    const Weight& w = job.w;
+    const int64_t after = w.rows - row - kRows;
+    Words totals[Tokens][kRows];
+    if (after * w.row_bytes() < kVector || after * w.groups < kLanes)
+      sweep<Tokens, kLastRows>(job, row, token, ahead, totals);
+    else if (w.groups == 1 && !w.zeros) sweep<Tokens, kRowScales>(job, row, token, ahead, totals);
+    else if (w.scale_dtype == kBFloat16 && !w.zeros)
+      sweep<Tokens, kBf16Scales>(job, row, token, ahead, totals);
+    else sweep<Tokens, kAnyScales>(job, row, token, ahead, totals);
+    for (int t = 0; t < Tokens; ++t) finish(job, row, token + t, totals[t]);
+  }
+
+  // Only kLastRows checks that its reads end within the weight.
+  enum Loop { kLastRows, kAnyScales, kBf16Scales, kRowScales };
+
+  // Reads run on into the next row, whose codes meet inputs of zero. Rows past the end repeat the
+  // last one.
+  template <int Tokens, Loop loop>
+  static __attribute__((noinline)) void sweep(const Job& job, int64_t row, int64_t token,
+                                              Lookahead ahead, Words (&totals)[Tokens][kRows]) {
+    constexpr int rows = 2, lines = kVector == 64 ? 2 : 1;
+    Weight w = job.w;
+    if (loop == kBf16Scales) w.scale_dtype = kBFloat16;
+    if (loop == kBf16Scales || loop == kRowScales) w.zeros = nullptr;
     const int64_t bytes = w.row_bytes(), count = blocks(w);
     const int64_t all_bytes = w.rows * bytes, all_groups = w.rows * w.groups;
     const int shift = w.group_shift();
     const Block* inputs = reinterpret_cast<const Block*>(job.packed) + token * count;
     const Ints lane_groups = lane_numbers() * kCodes >> shift;
-    Words totals[Tokens][kRows];
     for (int64_t first = 0; first < kRows; first += rows) {
       Floats sums[rows][Tokens] = {};
       int64_t at[rows], groups[rows];
@@ -98,30 +118,36 @@ struct Stream {
         const int64_t own = least(row + first + r, w.rows - 1);
         at[r] = own * bytes, groups[r] = own * w.groups;
       }
+      for (int64_t i = 0; i < rows * w.groups; i += 32)
+        w.prefetch_group(groups[0] + i + 2 * w.groups + (2 * kAhead >> shift) + 64);
       for (int64_t b = 0; b < count; ++b) {
-        const int64_t group = b * kColumns >> shift;
-        w.prefetch_group(groups[0] + rows * group + 2 * w.groups + (2 * kAhead >> shift) + 64);
         UNROLL for (int r = 0; r < rows; ++r) {
-          ahead.step();
-          Floats partial[Tokens] = {};
+          const int64_t group = groups[r] + (b * kColumns >> shift), byte = at[r] + b * kVector;
+          const int64_t end = loop == kLastRows ? all_groups : group + kLanes;
+          if (r < lines) ahead.step(rows / lines);
+          Floats partial[Tokens];
+          // Adding to -0 changes nothing, so the first sum compiles to a product.
+          UNROLL for (int t = 0; t < Tokens; ++t) partial[t] = -Floats{};
           if (w.zeros) {
-            const Floats zero = permute(w.load_zeros(groups[r] + group, all_groups), lane_groups);
+            const Floats zero = permute(w.load_zeros(group, end), lane_groups);
             UNROLL for (int t = 0; t < Tokens; ++t) partial[t] = zero * inputs[t * count + b].offset;
           }
-          const int64_t byte = at[r] + b * kVector;
           Words parts[kParts];
-          decode(load_some<Words>(w.codes + byte, all_bytes - byte), parts);
+          const int64_t left = loop == kLastRows ? all_bytes - byte : kVector;
+          decode(load_some<Words>(w.codes + byte, left), parts);
           UNROLL for (int j = 0; j < kParts; ++j)
             UNROLL for (int t = 0; t < Tokens; ++t)
               partial[t] = Math::dot(partial[t], parts[j], inputs[t * count + b].parts[j]);
-          const Floats scale = w.pick_scales(groups[r] + group, all_groups, lane_groups);
+          const Floats scale =
+              loop == kRowScales ? splat(1) : w.pick_scales(group, end, lane_groups);
           UNROLL for (int t = 0; t < Tokens; ++t) sums[r][t] += partial[t] * scale;
         }
       }
-      UNROLL for (int r = 0; r < rows; ++r)
-        UNROLL for (int t = 0; t < Tokens; ++t) totals[t][first + r] = (Words)sums[r][t];
+      UNROLL for (int r = 0; r < rows; ++r) {
+        const float scale = loop == kRowScales ? w.load_scales(groups[r], all_groups)[0] : 1;
+        UNROLL for (int t = 0; t < Tokens; ++t) totals[t][first + r] = (Words)(sums[r][t] * scale);
+      }
     }
-    for (int t = 0; t < Tokens; ++t) finish(job, row, token + t, totals[t]);
   }
 
   // Adds up the lanes of each row's total.

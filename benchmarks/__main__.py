@@ -20,7 +20,9 @@ def main() -> None:
     results: list[Result] = []
     for name in names:
         if name in TABLED:
-            results += importlib.import_module(f"benchmarks.{name}").results()
+            for result in importlib.import_module(f"benchmarks.{name}").results():
+                print(*result.cells(), sep=" | ", file=sys.stderr)
+                results.append(result)
         else:
             subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)
     report = f"{describe(device)}\n\n{table(results)}\n" if results else ""

@@ -4,6 +4,7 @@ import subprocess
 from pathlib import Path
 
 from examples.server import COMMAND
+from vllm_ext_ascend.files import hub
 
 FOLDER = Path(__file__).parent.parent / "build" / "bench"
 MODELS = {
@@ -11,6 +12,10 @@ MODELS = {
     "smollm2-1.7b": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
     "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
 }
+
+
+def original(model: str) -> Path:
+    return hub.locate(MODELS[model], weights=["*.safetensors"])
 
 
 def quantized(model: str, scheme: str) -> Path:

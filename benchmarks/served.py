@@ -18,7 +18,7 @@ from typing import Any
 import requests
 import torch
 
-from benchmarks.checkpoints import FOLDER, MODELS, quantized
+from benchmarks.checkpoints import FOLDER, MODELS, original, quantized
 from benchmarks.results import Result, table
 from benchmarks.servers import stock_command
 from benchmarks.timing import describe
@@ -34,21 +34,29 @@ OPTIONS += ["--served-model-name", "model", "--worker-extension-cls", "benchmark
 # Clients, tokens of each prompt, and new tokens for each.
 LOADS = {"1 client": (1, 2, 32), "16 clients": (16, 2, 20), "prefill": (1, 500, 1)}
 BF16, STOCK_W4A16, LLAMA = "stock vLLM, BF16", "stock vLLM, W4A16", "llama.cpp, Q4_0"
-# For each model: one of our schemes, its rival, and the least ratio under each load.
-PAIRS: dict[str, list[tuple[str, str, Sequence[float | None]]]] = {
+RIVALS = {"bf16": BF16, "w4a16": STOCK_W4A16, "llama.cpp": LLAMA}
+# llama.cpp always rounds activations, so beside it we ask for the same.
+ROUNDED = "w4a16, int8 activations"
+SETTINGS = {
+    "fp8_int4": [],
+    "w4a16": ["--quantization", "ext_ascend"],
+    ROUNDED: ["--hf-overrides", json.dumps({"ext_ascend": {"activations": "int8"}})],
+}
+# Our side, its rival, and the least ratio under each load.
+Pair = tuple[str, str, Sequence[float | None]]
+PAIRS: dict[str, list[Pair]] = {
     "smollm2-360m": [
         ("fp8_int4", BF16, (2, 1.1, 1)),
         ("w4a16", STOCK_W4A16, (1.3, 1, 1)),
-        ("w4a16", LLAMA, (None, None, None)),
+        (ROUNDED, LLAMA, (None, None, None)),
     ],
     "smollm2-1.7b": [
         ("fp8_int4", BF16, (2.5, 1.1, 1)),
         ("w4a16", STOCK_W4A16, (1.3, 1, 1)),
-        ("w4a16", LLAMA, (0.8, None, 1.2)),
+        (ROUNDED, LLAMA, (0.8, None, 1.2)),
     ],
     "granite": [("w4a16", BF16, (1.5, None, None))],
 }
-SCHEMES = ("fp8_int4", "w4a16")
 Generate = Callable[[list[list[int]], int], object]
 
 
@@ -70,18 +78,18 @@ def matmul_seconds(url: str) -> float:
 
 def server(model: str, side: str, mode: str) -> contextlib.AbstractContextManager[str]:
     if side in (BF16, STOCK_W4A16):
-        folder = MODELS[model] if side == BF16 else str(quantized(model, "w4a16"))
-        command, env = stock_command(folder)
+        folder = original(model) if side == BF16 else quantized(model, "w4a16")
+        command, env = stock_command(str(folder))
     else:
-        command, env = [COMMAND, "serve", quantized(model, side)], PROBE_ENV
-        command += ["--quantization", "ext_ascend"] * (side == "w4a16")
+        checkpoint = quantized(model, side.split(",")[0])
+        command, env = [COMMAND, "serve", checkpoint, *SETTINGS[side]], PROBE_ENV
     log = FOLDER / f"{model} {side} {mode}.log"
     return serving([*command, *OPTIONS, *MODES[mode]], log, env)
 
 
 @contextlib.contextmanager
 def llama(model: str) -> Iterator[Generate]:
-    paths = Checkpoint(MODELS[model]).folder, FOLDER / f"{model}-q4_0.gguf"
+    paths = original(model), FOLDER / f"{model}-q4_0.gguf"
     command = [LLAMA_PYTHON, "-m", "benchmarks.llama_cpp", *paths, torch.get_num_threads()]
     log, pipe = FOLDER / f"{model} llama.cpp.log", subprocess.PIPE
     with (
@@ -126,15 +134,14 @@ def absent_rivals() -> dict[str, str]:
 
 
 def measure(
-    model: str, schemes: Sequence[str], loads: Sequence[str], modes: Sequence[str], rounds: int
+    model: str, pair: Pair, loads: Sequence[str], modes: Sequence[str], rounds: int
 ) -> Iterator[Result]:
-    """A mode's servers run together and take turns. Each side counts in its fastest mode."""
-    pairs = [pair for pair in PAIRS[model] if pair[0] in schemes and pair[1] not in absent_rivals()]
-    names = dict.fromkeys(side for pair in pairs for side in pair[:2])
+    """In each mode the two sides run together and take turns. Each counts in its fastest mode."""
+    ours, rival, targets = pair
     best: dict[tuple[str, str], float] = defaultdict(float)
     for mode in modes:
         with contextlib.ExitStack() as stack:
-            starts = {side: server(model, side, mode) for side in names if side != LLAMA}
+            starts = {side: server(model, side, mode) for side in (ours, rival) if side != LLAMA}
             with ThreadPoolExecutor(2) as threads:
                 urls = dict(
                     zip(starts, threads.map(stack.enter_context, starts.values()), strict=True)
@@ -142,35 +149,30 @@ def measure(
             sides: dict[str, Generate] = {
                 s: functools.partial(complete, u) for s, u in urls.items()
             }
-            resident = {side: weight_bytes(url) / 2**20 for side, url in urls.items()}
-            if LLAMA in names:
+            resident = weight_bytes(urls[ours]) / 2**20
+            if rival == LLAMA:
                 sides[LLAMA] = stack.enter_context(llama(model))
             for load in loads:
                 for side, speed in speeds(sides, load, rounds).items():
-                    print(f"{model}, {mode}, {load}: {side}: {speed:.1f} tokens/s", file=sys.stderr)
+                    print(f"{model}, {mode}, {load}: {side}: {speed:.2f} tokens/s", file=sys.stderr)
                     best[side, load] = max(best[side, load], speed)
-                if load == "1 client" and LLAMA in names:
-                    alone = 1 / matmul_seconds(urls["w4a16"])
-                    best["w4a16", "alone"] = max(best["w4a16", "alone"], alone)
-    for scheme, rival, targets in pairs:
-        work = f"{model} {scheme}"
-        for load, target in zip(LOADS, targets, strict=True):
-            if load in loads:
-                ours, theirs = best[scheme, load], best[rival, load]
-                yield Result(work, load, rival, "tokens/s", ours, theirs, target)
-        if rival == BF16:
-            dense = sum(
-                map(math.prod, (h.shape for h in Checkpoint(MODELS[model]).headers().values()))
-            )
-            yield Result(work, "resident weights", "BF16", "MiB", resident[scheme], dense / 2**19)
-        if rival == LLAMA and "1 client" in loads:
-            alone, theirs = best[scheme, "alone"], best[rival, "1 client"]
-            yield Result(f"{work}, matmuls alone", "1 client", rival, "tokens/s", alone, theirs)
+            if rival == LLAMA:
+                best[ours, "alone"] = max(best[ours, "alone"], 1 / matmul_seconds(urls[ours]))
+    work = f"{model} {ours}"
+    for load, target in zip(LOADS, targets, strict=True):
+        if load in loads:
+            yield Result(work, load, rival, "tokens/s", best[ours, load], best[rival, load], target)
+    if rival == BF16:
+        dense = sum(math.prod(h.shape) for h in Checkpoint(MODELS[model]).headers().values())
+        yield Result(work, "resident weights", "BF16", "MiB", resident, dense / 2**19)
+    if rival == LLAMA and "1 client" in loads:
+        alone, theirs = best[ours, "alone"], best[rival, "1 client"]
+        yield Result(f"{work}, matmuls alone", "1 client", rival, "tokens/s", alone, theirs)
 
 
 def results(
     models: Sequence[str] = tuple(PAIRS),
-    schemes: Sequence[str] = SCHEMES,
+    rivals: Sequence[str] = tuple(RIVALS),
     loads: Sequence[str] = tuple(LOADS),
     modes: Sequence[str] = tuple(MODES),
     rounds: int = 3,
@@ -179,14 +181,17 @@ def results(
     FOLDER.mkdir(parents=True, exist_ok=True)
     for rival, why in absent_rivals().items():
         print(f"Left out: {rival}; {why}", file=sys.stderr)
+    present = {RIVALS[name] for name in rivals} - absent_rivals().keys()
     for model in models:
-        yield from measure(model, schemes, loads, modes, rounds)
+        for pair in PAIRS[model]:
+            if pair[1] in present:
+                yield from measure(model, pair, loads, modes, rounds)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=PAIRS, default=list(PAIRS))
-    parser.add_argument("--schemes", nargs="+", choices=SCHEMES, default=SCHEMES)
+    parser.add_argument("--rivals", nargs="+", choices=RIVALS, default=list(RIVALS))
     parser.add_argument("--loads", nargs="+", choices=LOADS, default=list(LOADS))
     parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES))
     parser.add_argument("--rounds", type=int, default=3)

@@ -50,6 +50,33 @@ struct ByteCodes {
   static constexpr int kCodes = 4;
   static constexpr int first(int j) { return 2 * j; }
   static constexpr int second(int j) { return 2 * j + 1; }
+
+#if USE_BF16
+ protected:
+  // The two bytes of 128 BF16 values.
+  struct Table {
+    alignas(64) uint8_t low[128] = {}, high[128] = {};
+    // `mantissa` has a leading one at bit 7 or below, where it stands for 2 ** `exponent`.
+    constexpr void set(int index, int exponent, int mantissa) {
+      for (; mantissa < 128; mantissa *= 2) --exponent;
+      const int bits = (exponent + 127) << 7 | (mantissa & 127);
+      low[index] = bits & 0xFF, high[index] = bits >> 8;
+    }
+  };
+
+  // Looks each byte of `indices` up by its lower seven bits.
+  static INLINE Raw find(const uint8_t* bytes, Raw indices) {
+    return _mm512_permutex2var_epi8(load<Raw>(bytes), indices, load<Raw>(bytes + 64));
+  }
+
+  static INLINE void join(Raw low, Raw high, Words signs, Words (&to)[2]) {
+    high = (Raw)((Words)high | (signs & 0x80808080));
+    UNROLL for (int j = 0; j < 2; ++j) {
+      const Ints interleave = (lane_numbers() * 4 + 2 * j) * 0x01010101 + 0x41014000;
+      to[j] = (Words)_mm512_permutex2var_epi8(low, (Raw)interleave, high);
+    }
+  }
+#endif
 };
 
 struct Int8 : ByteCodes {
@@ -61,10 +88,16 @@ struct Int8 : ByteCodes {
   }
 
 #if USE_BF16
+  // Magnitudes are looked up. 128 takes the place of 0, whose lower byte it shares.
   static INLINE void pairs(Words w, Words (&to)[2]) {
-    Floats values[4];
-    floats(w, values);
-    UNROLL for (int j = 0; j < 2; ++j) to[j] = pair_up(values[2 * j], values[2 * j + 1]);
+    static constexpr Table table = [] {
+      Table table;
+      for (int size = 1; size <= 128; ++size) table.set(size & 127, 7, size);
+      return table;
+    }();
+    const Raw sizes = _mm512_abs_epi8((Raw)w);
+    const __mmask64 nonzero = _mm512_test_epi8_mask(sizes, sizes);
+    join(find(table.low, sizes), _mm512_maskz_mov_epi8(nonzero, find(table.high, sizes)), w, to);
   }
 #endif
 };
@@ -90,29 +123,15 @@ struct Fp8 : ByteCodes {
   }
 
 #if USE_BF16
-  // Each byte of the BF16 value is looked up by the seven bits below the sign.
-  struct Table {
-    alignas(64) uint8_t low[128] = {}, high[128] = {};
-    constexpr Table() {
-      for (int code = 1; code < 128; ++code) {
-        int exponent = code < 8 ? 1 : code >> 3, mantissa = code < 8 ? code : 8 | (code & 7);
-        for (; mantissa < 8; mantissa *= 2) --exponent;
-        const int bits = (exponent + 127 - 7 - 8) << 7 | (mantissa & 7) << 4;
-        low[code] = bits & 0xFF, high[code] = bits >> 8;
-      }
-    }
-  };
-
   static INLINE void pairs(Words w, Words (&to)[2]) {
-    static constexpr Table table;
-    const auto find = [w](const uint8_t* bytes) INLINED {
-      return (Words)_mm512_permutex2var_epi8(load<Raw>(bytes), (Raw)w, load<Raw>(bytes + 64));
-    };
-    const Words low = find(table.low), high = find(table.high) | (w & 0x80808080);
-    UNROLL for (int j = 0; j < 2; ++j) {
-      const Ints interleave = (lane_numbers() * 4 + 2 * j) * 0x01010101 + 0x41014000;
-      to[j] = (Words)_mm512_permutex2var_epi8((Raw)low, (Raw)interleave, (Raw)high);
-    }
+    static constexpr Table table = [] {
+      Table table;
+      for (int code = 1; code < 128; ++code)
+        if (code < 8) table.set(code, 1 - 7 - 8, code << 4);
+        else table.set(code, (code >> 3) - 7 - 8, (8 | (code & 7)) << 4);
+      return table;
+    }();
+    join(find(table.low, (Raw)w), find(table.high, (Raw)w), w, to);
   }
 #endif
 

@@ -37,24 +37,27 @@ struct FloatTiles {
   template <class Codes>
   static INLINE void decode(const Strip& strip, Panel& panel, int s) {
     constexpr int parts = Codes::kCodes / kTerms;
-    if constexpr (kTerms == 2 && std::is_same_v<Codes, Fp8>) {
-      for (int64_t i = 0; i < strip.count; ++i) {
-        Words pairs[parts];
-        Codes::pairs(strip.words[i], pairs);
-        UNROLL for (int j = 0; j < parts; ++j) panel.terms[i * parts + j][s] = pairs[j];
-      }
-    } else {
-      const Floats factor = splat(std::is_same_v<Codes, Fp8> ? 1 / Codes::kUnit : 1);
-      strip.decode<Codes>(factor, [&](int64_t i, const Floats* values, Floats scale) INLINED {
-        UNROLL for (int j = 0; j < parts; ++j) {
-          Words& to = panel.terms[i * parts + j][s];
-          if constexpr (kTerms == 1) to = (Words)(values[j] * scale);
-#if USE_BF16
-          else to = round_to_pairs(values[2 * j] * scale, values[2 * j + 1] * scale);
-#endif
+    constexpr bool fp8 = std::is_same_v<Codes, Fp8>;
+    if constexpr (kTerms == 2 && std::is_base_of_v<ByteCodes, Codes>) {
+      if (fp8 || !(strip.scaled || strip.has_zeros)) {
+        for (int64_t i = 0; i < strip.count; ++i) {
+          Words pairs[parts];
+          Codes::pairs(strip.words[i], pairs);
+          UNROLL for (int j = 0; j < parts; ++j) panel.terms[i * parts + j][s] = pairs[j];
         }
-      });
+        return;
+      }
     }
+    const Floats factor = splat(fp8 ? 1 / Codes::kUnit : 1);
+    strip.decode<Codes>(factor, [&](int64_t i, const Floats* values, Floats scale) INLINED {
+      UNROLL for (int j = 0; j < parts; ++j) {
+        Words& to = panel.terms[i * parts + j][s];
+        if constexpr (kTerms == 1) to = (Words)(values[j] * scale);
+#if USE_BF16
+        else to = round_to_pairs(values[2 * j] * scale, values[2 * j + 1] * scale);
+#endif
+      }
+    });
   }
 
   template <int Tokens>

@@ -16,7 +16,7 @@ import torch
 import transformers
 
 from benchmarks.questions import MODEL, Question, load_questions
-from benchmarks.servers import server_options, stock_command
+from benchmarks.servers import REST_SECONDS, server_options, stock_command
 from benchmarks.timing import default_device, describe, print_table, verdict
 from examples.probe import PROBE_ENV, weight_bytes
 from examples.server import COMMAND, serving
@@ -85,6 +85,7 @@ def turn(ask: Ask, questions: Sequence[Question], clients: int) -> tuple[float, 
         start = time.perf_counter()
         return ask(question), time.perf_counter() - start
 
+    time.sleep(REST_SECONDS)
     start = time.perf_counter()
     with ThreadPoolExecutor(clients) as threads:
         answers, latencies = zip(*threads.map(timed, questions), strict=True)

@@ -18,6 +18,7 @@ import torch
 import transformers
 
 from benchmarks.questions import MODEL
+from benchmarks.servers import REST_SECONDS
 from benchmarks.timing import default_device, describe, print_table
 from examples.server import COMMAND, serving
 from vllm_ext_ascend.head import classifier
@@ -50,6 +51,7 @@ def choose(url: str, text: str, names: Sequence[str]) -> Any:
 
 def together(ask: Callable[[Any], Any], items: Sequence[Any]) -> tuple[list[Any], float]:
     """Return the answers to 16 clients, and how many came a second."""
+    time.sleep(REST_SECONDS)
     start = time.perf_counter()
     with ThreadPoolExecutor(16) as threads:
         answers = list(threads.map(ask, items))

@@ -20,7 +20,7 @@ import torch
 
 from benchmarks.checkpoints import FOLDER, MODELS, original, quantized
 from benchmarks.results import Result, table
-from benchmarks.servers import stock_command
+from benchmarks.servers import REST_SECONDS, stock_command
 from benchmarks.timing import describe
 from examples.probe import PROBE_ENV, weight_bytes
 from examples.server import COMMAND, serving
@@ -116,7 +116,7 @@ def speeds(sides: Mapping[str, Generate], load: str, rounds: int) -> dict[str, f
     times = defaultdict(list)
     for _ in range(rounds):
         for side, generate in sides.items():
-            time.sleep(0.25)  # Threads of the side before spin for a while.
+            time.sleep(REST_SECONDS)
             start = time.perf_counter()
             generate(prompts, new_tokens)
             times[side].append(time.perf_counter() - start)
@@ -175,7 +175,7 @@ def results(
     rivals: Sequence[str] = tuple(RIVALS),
     loads: Sequence[str] = tuple(LOADS),
     modes: Sequence[str] = tuple(MODES),
-    rounds: int = 3,
+    rounds: int = 5,
 ) -> Iterator[Result]:
     torch.manual_seed(0)
     FOLDER.mkdir(parents=True, exist_ok=True)
@@ -194,6 +194,6 @@ if __name__ == "__main__":
     parser.add_argument("--rivals", nargs="+", choices=RIVALS, default=list(RIVALS))
     parser.add_argument("--loads", nargs="+", choices=LOADS, default=list(LOADS))
     parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     measured = results(**vars(parser.parse_args()))
     print(describe(torch.device("cpu")), table(measured), sep="\n\n")

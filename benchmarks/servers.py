@@ -7,6 +7,9 @@ from benchmarks.timing import default_device
 from examples.probe import PROBE_ENV, PROBE_OPTIONS
 from vllm_ext_ascend.cli.serve import other_plugins
 
+# A vLLM worker spins for a second after its last step, and would take a core from the next side.
+REST_SECONDS = 1.25
+
 
 def stock_command(model: str) -> tuple[list[str | Path], dict[str, str]]:
     """Return the command and the environment of a vLLM without this plugin."""

@@ -30,10 +30,12 @@ def race(
     device: torch.device,
     rounds: int = 7,
     turn_seconds: float = 0.1,
+    rest_seconds: float = 0,
 ) -> dict[str, float]:
     """Return each rival's seconds a call: the median of its turns, after one to warm up."""
 
     def turn(call: Callable[[], object], count: int) -> float:
+        time.sleep(rest_seconds)
         torch.get_device_module(device).synchronize()
         start = time.perf_counter()
         for _ in range(count):

@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from benchmarks.checkpoints import FOLDER
-from benchmarks.servers import server_options, stock_command
+from benchmarks.servers import REST_SECONDS, server_options, stock_command
 from benchmarks.timing import default_device, describe, print_table, race, verdict
 from examples.probe import PROBE_ENV, weight_bytes
 from examples.server import COMMAND, serving
@@ -79,7 +79,7 @@ def through_vllm(dense: Path, published: Path, device: torch.device) -> Iterator
         times = []
         for batch in (2, 20):
             calls = {url: functools.partial(embed, url, [QUERY] * batch) for url in urls}
-            theirs, ours = race(calls, device, rounds=3).values()
+            theirs, ours = race(calls, device, rounds=3, rest_seconds=REST_SECONDS).values()
             times.append(ours)
             rates = [f"{batch / ours:.2f}", f"{batch / theirs:.2f}"]
             yield [f"vLLM: texts/s, batch of {batch}", *rates, *at_least(theirs / ours, 1)]

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import offline
+from benchmarks.checkpoints import quantized
 from benchmarks.timing import default_device, describe, print_table, race, verdict
 from vllm_ext_ascend.quantizer.convert import quantize
 
@@ -111,9 +112,13 @@ def main() -> None:
     parser.add_argument("--drafts", type=int, default=3, help="in each step")
     parser.add_argument("--tokens", type=int, default=64, help="in each answer")
     parser.add_argument("--drafter", help="a quantized SmolLM2-135M; made afresh by default")
+    parser.add_argument("--scheme", help="quantize the target too, for every engine")
     arguments = parser.parse_args()
     target, sizes = TARGETS[arguments.target], (arguments.drafts, arguments.tokens)
-    print(f"{target} in BF16, {arguments.drafts} drafts a step. {describe(default_device())}\n")
+    print(f"{target} in {arguments.scheme or 'BF16'}, {arguments.drafts} drafts a step.")
+    print(describe(default_device()), end="\n\n")
+    if arguments.scheme:
+        target = str(quantized(f"smollm2-{arguments.target.lower()}", arguments.scheme))
     if arguments.what == "acceptance":
         acceptance(target, *sizes)
         return

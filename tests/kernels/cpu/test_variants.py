@@ -87,6 +87,19 @@ def test_awkward_shapes(library, scheme):
             )
 
 
+@pytest.mark.parametrize("scheme", [FP8, Scheme(4, 64, True), Scheme(8, 16)], ids=str)
+def test_amx_carries_sums_across_inputs_too_wide_for_the_cache(scheme):
+    if Variant.AMX not in load().variants:
+        pytest.skip("this CPU has no AMX")
+    torch.manual_seed(0)
+    operands, matrix = random_weight(scheme, 300, 2624, torch.bfloat16)
+    native_matmul = NativeMatmul(load(), Matmul(scheme, 300, 2624, torch.bfloat16, torch.bfloat16))
+    for tokens in (16, 33, 200, 516, 1100):
+        x, bias = torch.randn(tokens, 2624).bfloat16(), torch.randn(300).bfloat16()
+        result = native_matmul.multiply(x, operands, bias, Variant.AMX)
+        assert_close(result, x, matrix, bias, Variant.AMX)
+
+
 def before_an_unreadable_page(tensor):
     end = -(-tensor.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
     pages = torch.frombuffer(mmap.mmap(-1, end + mmap.PAGESIZE), dtype=torch.uint8)
@@ -177,7 +190,8 @@ def test_experts_take_the_variant_of_their_own_count(library, scheme, shared):
     ids = torch.tensor([0] * 530 + [1] * 2 + [3] * 40 + [4] + [-1] * 3)[torch.randperm(576)]
     x = torch.randn((192, 4128) if shared else (192, 3, 4128)).bfloat16()
     native_matmul = NativeMatmul(library, Matmul(scheme, 70, 4128, x.dtype, torch.float16))
-    variants = bytes([Variant.STREAM_FP32] * 3 + [Variant.PANEL_FP32])
+    many = Variant.AMX if Variant.AMX in library.variants else Variant.PANEL_FP32
+    variants = bytes([Variant.STREAM_FP32] * 2 + [many] * 39 + [Variant.PANEL_FP32])
     result = native_matmul.multiply_experts(x, ids.view(192, 3), stacked, variants).flatten(0, 1)
     inputs = x.repeat_interleave(3, 0) if shared else x.flatten(0, 1)
     assert not result[ids < 0].any()

@@ -26,7 +26,8 @@ class Variant(enum.IntEnum):
     PANEL_FP32 = 2
     PANEL_BF16 = 3
     PANEL_INT8 = 4
-    EXPANDED = 5
+    AMX = 5
+    EXPANDED = 6
 
     def __str__(self) -> str:
         return self.name.lower().replace("_", " ")

@@ -33,7 +33,7 @@ class Choice:
 def candidates(library: Library, matmul: Matmul) -> list[Variant]:
     found = set(library.variants)
     if matmul.dtype != torch.bfloat16:
-        found -= {Variant.STREAM_BF16, Variant.PANEL_BF16}
+        found -= {Variant.STREAM_BF16, Variant.PANEL_BF16, Variant.AMX}
     if matmul.activations is Activations.FLOAT:
         found -= {Variant.PANEL_INT8}
     return sorted(found)
@@ -48,7 +48,7 @@ def choose(library: Library, matmul: Matmul) -> Choice:
 
 @functools.cache
 def _choose(library: Library, matmul: Matmul) -> Choice:
-    key = f"{matmul} {COUNTS} {torch.__version__}"
+    key = f"{matmul} {COUNTS} {candidates(library, matmul)} {torch.__version__}"
     name = f"{library.name}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.choice"
     for _, content in cache.find(name):
         return Choice(content[: len(content) // 2], content[len(content) // 2 :])

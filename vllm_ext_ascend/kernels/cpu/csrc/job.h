@@ -61,13 +61,17 @@ struct Token {
 
 struct Job;
 
-// pack() lays out one token's input in `job.packed`, which has token_bytes() for each token. run()
-// then computes `rows` outputs from `row` on, for tokens `first` to `end`.
+// pack() lays out a block of tokens' inputs in `job.packed`, which has token_bytes() for each token
+// of each block. run() then computes `rows` outputs from `row` on, for tokens `first` to `end`.
+// Both start at a block's first token.
 struct Method {
   int64_t rows;
   int64_t (*token_bytes)(const Layout&);
   void (*pack)(const Job& job, int64_t token);
   void (*run)(const Job& job, int64_t row, int64_t first, int64_t end);
+  int64_t block = 1;
+
+  int64_t whole_blocks(int64_t tokens) const { return ceil_div(tokens, block) * block; }
 };
 
 constexpr int64_t kJobTokens = 516;

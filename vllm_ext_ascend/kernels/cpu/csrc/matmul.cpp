@@ -8,6 +8,9 @@
 #include "pages.h"
 #include "panel.h"
 #include "stream.h"
+#if USE_AMX
+#include "amx.h"
+#endif
 #if USE_VNNI
 #include "int8.h"
 #endif
@@ -16,7 +19,7 @@ namespace {
 
 enum Status { kDone, kNoMemory, kOutOfRange };
 // In the order of library.py's Variant.
-enum Variant { kStreamFp32, kStreamBf16, kPanelFp32, kPanelBf16, kPanelInt8 };
+enum Variant { kStreamFp32, kStreamBf16, kPanelFp32, kPanelBf16, kPanelInt8, kAmx };
 // Jobs run together until their packed inputs take this much.
 constexpr int64_t kWaveBytes = 4 << 20;
 // Less work than this, in multiplications or elements, does not repay waking the threads.
@@ -34,6 +37,9 @@ const Method* find(CodeType kind, int variant) {
 #if USE_VNNI
     if (variant == kPanelInt8) return &Panels<Int8Tiles>::kMethod;
 #endif
+#if USE_AMX
+    if (variant == kAmx && amx_permitted()) return &Amx<Codes>::kMethod;
+#endif
     return nullptr;
   });
 }
@@ -48,7 +54,9 @@ char* scratch(int64_t bytes) {
   return lines.data()->bytes;
 }
 
-int64_t packed_bytes(const Job& job) { return job.count * job.method->token_bytes(job.w); }
+int64_t packed_bytes(const Job& job) {
+  return job.method->whole_blocks(job.count) * job.method->token_bytes(job.w);
+}
 
 struct Task {
   const Job* job;
@@ -76,15 +84,16 @@ void run_wave(Job* begin, Job* end, int64_t bytes, int threads) {
   tasks.reserve(even + threads * threads);
   for (const Job* job = begin; job < end; ++job) {
     const int64_t parts = std::clamp<int64_t>(job->count / 24, 1, threads);
+    const int64_t part = job->method->whole_blocks(ceil_div(job->count, parts));
     for (int32_t row = 0; row < layout.rows; row += job->method->rows) {
-      const int64_t step = int64_t(tasks.size()) < even ? job->count : ceil_div(job->count, parts);
+      const int64_t step = int64_t(tasks.size()) < even ? job->count : part;
       for (int16_t t = 0; t < job->count; t += step)
         tasks.push_back({job, row, t, int16_t(least(t + step, job->count))});
     }
   }
   const bool pack_first = tokens * layout.columns < kSerialElements;
   for (const Job* job = begin; pack_first && job < end; ++job)
-    for (int64_t t = 0; t < job->count; ++t) job->method->pack(*job, t);
+    for (int64_t t = 0; t < job->count; t += job->method->block) job->method->pack(*job, t);
   // Each thread works through its own run of tasks, which prefetching follows, then helps others.
   std::vector<Share> shares(threads);
   for (int i = 0; i < threads; ++i) {
@@ -96,7 +105,7 @@ void run_wave(Job* begin, Job* end, int64_t bytes, int threads) {
     if (!pack_first) {
       for (const Job* job = begin; job < end; ++job) {
 #pragma omp for nowait
-        for (int64_t t = 0; t < job->count; ++t) job->method->pack(*job, t);
+        for (int64_t t = 0; t < job->count; t += job->method->block) job->method->pack(*job, t);
       }
 #pragma omp barrier
     }

@@ -13,6 +13,9 @@
 #if USE_AVX512 && defined(__AVX512BF16__) && defined(__AVX512VBMI__)
 #define USE_BF16 1
 #endif
+#if USE_BF16 && defined(__AMX_BF16__) && defined(__linux__)
+#define USE_AMX 1
+#endif
 #if (USE_AVX512 && defined(__AVX512VNNI__)) || (USE_AVX2 && defined(__AVXVNNI__))
 #define USE_VNNI 1
 #endif

@@ -23,8 +23,8 @@ struct Amx {
   using Tile = Words[kLanes];
   static constexpr int64_t kTileColumns = 32, kStep = 2 * kTileColumns;
   // A panel fits the first-level cache, and the inputs of a span of columns fit the second.
-  static constexpr int64_t kPanelRows = 2 * kLanes, kDepth = 512, kSpanBytes = 640 << 10;
-  static constexpr int64_t kRows = 4 * kPanelRows;
+  static constexpr int64_t kPanelRows = 2 * kLanes, kDepth = 512, kSpanBytes = 1 << 20;
+  static constexpr int64_t kRows = 4 * kPanelRows, kTokens = 256;
   using Panel = Words[kDepth / kTileColumns][kPanelRows];
   using Sums = Floats[kPanelRows];
 
@@ -92,7 +92,8 @@ struct Amx {
       return (Int4::kValues - groups.zeros[column >> Shift]) * groups.scales[column >> Shift];
     };
     for (int64_t column = 0; column < columns;) {
-      const Raw table = (Raw)_mm512_cvtne2ps_pbh(values(Shift > 4 ? column : column + 16), values(column));
+      const Floats second = values(Shift > 4 ? column : column + 16);
+      const Raw table = (Raw)_mm512_cvtne2ps_pbh(second, values(column));
       UNROLL for (int v = 0; v < vectors; ++v, column += kTileColumns, to += kPanelRows) {
         const __m128i some = load_some<__m128i>(codes + column / 2, bytes - column / 2);
         Words picks = (Words)_mm512_broadcast_i32x4(some) >> shifts;
@@ -183,7 +184,8 @@ struct Amx {
     for (; first < end; first += kLanes, ++sums) {
       const auto value = [&](int r) INLINED { return (*sums)[r] * scale[r] + bias[r]; };
       Tile tile;
-      UNROLL for (int i = 0; i < kLanes; ++i) tile[i] = round_to_pairs(value(2 * i), value(2 * i + 1));
+      UNROLL for (int i = 0; i < kLanes; ++i)
+        tile[i] = round_to_pairs(value(2 * i), value(2 * i + 1));
       transpose(tile);
       for (int64_t t = 0; t < least(kLanes, end - first); ++t)
         store_some(job.tokens[first + t].out + 2 * row, tile[t], 2 * (w.rows - row));
@@ -198,10 +200,10 @@ struct Amx {
     } shapes;
     asm volatile("ldtilecfg %0" ::"m"(shapes));
     const int64_t columns = padded(job.w.columns), blocks = ceil_div(end - first, kLanes);
-    const int64_t span = std::max<int64_t>(kSpanBytes / (2 * kDepth * kLanes * blocks), 1) * kDepth;
+    const int64_t span = kSpanBytes / (2 * kDepth * kLanes * blocks) * kDepth;
     const int64_t panels = ceil_div(least(kRows, job.w.rows - row), kPanelRows);
     Panel panel;
-    Sums all[kRows / kPanelRows * ceil_div(kJobTokens, kLanes)];
+    Sums all[kRows / kPanelRows * kTokens / kLanes];
     for (int64_t from = 0; from < columns; from += span) {
       for (int64_t p = 0; p < panels; ++p) {
         Sums* sums = all + (span < columns ? p * blocks : 0);
@@ -213,6 +215,9 @@ struct Amx {
           for (int64_t b = 0; b < blocks; b += 2) {
             const Tile* x = inputs(job, first + b * kLanes) + start / kTileColumns;
             const Tile* y = x + columns / kTileColumns;
+            const int64_t token = first + b * kLanes, last = least(token + 2 * kLanes, end);
+            for (int64_t t = token; start + depth == columns && t < last; ++t)
+              __builtin_prefetch(job.tokens[t].out + 2 * (row + p * kPanelRows), 1, 2);
             if (b + 1 < blocks) multiply<true>(panel, depth, x, y, sums + b, !start);
             else multiply<false>(panel, depth, x, y, sums + b, !start);
           }
@@ -224,5 +229,5 @@ struct Amx {
     _tile_release();
   }
 
-  static constexpr Method kMethod = {kRows, token_bytes, pack, run, kLanes};
+  static constexpr Method kMethod = {kRows, token_bytes, pack, run, kLanes, kTokens};
 };

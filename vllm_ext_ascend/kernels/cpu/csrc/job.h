@@ -60,6 +60,7 @@ struct Token {
 };
 
 struct Job;
+constexpr int64_t kJobTokens = 516;
 
 // pack() lays out a block of tokens' inputs in `job.packed`, which has token_bytes() for each token
 // of each block. run() then computes `rows` outputs from `row` on, for tokens `first` to `end`.
@@ -69,12 +70,10 @@ struct Method {
   int64_t (*token_bytes)(const Layout&);
   void (*pack)(const Job& job, int64_t token);
   void (*run)(const Job& job, int64_t row, int64_t first, int64_t end);
-  int64_t block = 1;
+  int64_t block = 1, job_tokens = kJobTokens;
 
   int64_t whole_blocks(int64_t tokens) const { return ceil_div(tokens, block) * block; }
 };
-
-constexpr int64_t kJobTokens = 516;
 
 struct Job {
   Weight w;

@@ -128,9 +128,10 @@ void run(std::vector<Job>& jobs, int threads) {
 
 void add_jobs(std::vector<Job>& jobs, const Weight& w, const char* bias, const Token* tokens,
               int64_t count, int variant) {
-  for (int64_t left = ceil_div(count, kJobTokens); left; --left) {
-    const int64_t share = ceil_div(count, left);
-    jobs.push_back({w, bias, tokens, share, find(w.kind, variant), nullptr});
+  const Method* method = find(w.kind, variant);
+  for (int64_t left = ceil_div(count, method->job_tokens); left; --left) {
+    const int64_t share = least(method->whole_blocks(ceil_div(count, left)), count);
+    jobs.push_back({w, bias, tokens, share, method, nullptr});
     tokens += share, count -= share;
   }
 }

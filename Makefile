@@ -58,8 +58,10 @@ lint: setup
 	$(BIN)/lint-imports
 
 # llama.cpp, compiled for this machine, as a rival in `make bench`.
+# GCC 12 takes llama.cpp's AMX tile configuration for dead stores, and it crashes without them.
 llama: setup
 	$(BIN)/uv venv -q --clear $(LLAMA)
+	CXXFLAGS="$$CXXFLAGS -fno-tree-dse -fno-dse" \
 	$(BIN)/uv pip install -q -p $(LLAMA) --no-cache --no-binary llama-cpp-python -r requirements/llama.txt
 
 bench: setup

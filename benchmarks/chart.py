@@ -20,7 +20,7 @@ def draw_served(axes: Axes, rows: list[Row]) -> None:
         own = [row for row in rows if row["Load"] == load]
         places = [pairs.index((row["Work"], row["Against"])) + 0.28 * (number - 1) for row in own]
         bars = axes.barh(places, list(map(ratio, own)), 0.28, label=load)
-        axes.bar_label(bars, fmt="%.1f×", padding=2, fontsize="small")
+        axes.bar_label(bars, fmt="%.2f×", padding=2, fontsize="small")
     axes.set_yticks(range(len(pairs)), [f"{work}\nagainst {rival}" for work, rival in pairs])
     axes.axvline(1, color="grey", linewidth=1, linestyle="--")
     axes.invert_yaxis()

@@ -9,6 +9,7 @@ from typing import Any
 from benchmarks import offline
 from benchmarks.checkpoints import quantized
 from benchmarks.timing import default_device, describe, print_table, race, verdict
+from vllm_ext_ascend.constants import LOADER
 from vllm_ext_ascend.quantizer.convert import quantize
 
 DRAFTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -34,9 +35,20 @@ QUESTIONS = {
 INT4 = {"ext_ascend": {"draft_head": "int4"}}
 
 
+def loader(model: str) -> str | None:
+    """Quantized models go to the plugin, since stock vLLM lacks kernels for some on a CPU."""
+    return None if model in (DRAFTER, *TARGETS.values()) else LOADER
+
+
 def start(target: str, drafter: str | None = None, drafts: int = 0, **options: Any) -> Any:
-    asked = {"method": "draft_model", "model": drafter, "num_speculative_tokens": drafts}
-    return offline.start(target, speculative_config=asked if drafter else None, **options)
+    if drafter:
+        options["speculative_config"] = {
+            "method": "draft_model",
+            "model": drafter,
+            "num_speculative_tokens": drafts,
+            "quantization": loader(drafter),
+        }
+    return offline.start(target, quantization=loader(target), **options)
 
 
 def answer(llm: Any, questions: list[str], tokens: int) -> list[list[int]]:

@@ -54,6 +54,13 @@ def test_experts_give_the_right_answers(tiny, tmp_path, capsys, on, case, option
         assert float(lines[0].split()[-5]) < (0.33 if case == "awq" else 0.65)
 
 
+def test_experts_in_vllms_default_compiled_mode(tiny, tmp_path):
+    folder = layouts.save(tiny("deepseek_v3"), tmp_path / "model", *CASES["gptq-int8"])
+    env = {"VLLM_CACHE_ROOT": str(tmp_path / "cache")}
+    assert_serves(folder, "cpu", 0.03, most=None, env=env, enforce_eager=False)
+    assert any((tmp_path / "cache" / "torch_compile_cache").iterdir())
+
+
 def speculate(llm):
     decoded = decode(llm, checks.PROMPTS[1:4], steps=8)
     return decoded, checks.acceptance(llm), checks.first_draft(llm)

@@ -15,6 +15,15 @@ def matmul(
     return run(kernel, x, operands, bias)
 
 
+def matmul_experts(
+    kernel: Kernel, x: torch.Tensor, ids: torch.Tensor, stacked: Operands
+) -> torch.Tensor:
+    """Return `kernel.apply_experts`. On a CPU, vLLM traces through its layers of experts."""
+    if torch.compiler.is_compiling():
+        return _experts_operator(x, ids, list(stacked), kernel.key, kernel.matmul.rows)
+    return kernel.apply_experts(x, ids, stacked)
+
+
 def run(
     kernel: Kernel, x: torch.Tensor, operands: Operands, bias: torch.Tensor | None
 ) -> torch.Tensor:
@@ -43,9 +52,25 @@ def _fake(
     return x.new_empty((*x.shape[:-1], rows))
 
 
+def _run_experts(
+    x: torch.Tensor, ids: torch.Tensor, stacked: Operands, kernel: str, rows: int
+) -> torch.Tensor:
+    return SELECTED[kernel].apply_experts(x, ids, stacked)
+
+
+def _fake_experts(
+    x: torch.Tensor, ids: torch.Tensor, stacked: Operands, kernel: str, rows: int
+) -> torch.Tensor:
+    return x.new_empty((*ids.shape, rows))
+
+
 # The low-level interface, because `torch.library.custom_op` costs several times more a call.
 LIBRARY = torch.library.Library("ext_ascend", "FRAGMENT")
 LIBRARY.define("matmul(Tensor x, Tensor[] operands, Tensor? bias, str kernel, int rows) -> Tensor")
 LIBRARY.impl("matmul", _run_selected, "CompositeExplicitAutograd")
 torch.library.register_fake("ext_ascend::matmul", _fake, lib=LIBRARY)
 _operator = torch.ops.ext_ascend.matmul.default
+LIBRARY.define("experts(Tensor x, Tensor ids, Tensor[] stacked, str kernel, int rows) -> Tensor")
+LIBRARY.impl("experts", _run_experts, "CompositeExplicitAutograd")
+torch.library.register_fake("ext_ascend::experts", _fake_experts, lib=LIBRARY)
+_experts_operator = torch.ops.ext_ascend.experts.default

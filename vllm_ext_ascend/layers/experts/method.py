@@ -9,6 +9,7 @@ from torch.nn import functional
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 
 from vllm_ext_ascend.errors import InputError
+from vllm_ext_ascend.kernels.dispatch import matmul_experts
 from vllm_ext_ascend.layers.experts.weights import DOWN, UP, ExpertWeights
 
 _ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
@@ -81,4 +82,4 @@ class KernelExpertsMethod(LoadsExpertWeights, FusedMoEMethodBase):
         self, layer: Any, prefix: str, x: torch.Tensor, ids: torch.Tensor
     ) -> torch.Tensor:
         kernel, operands = self.weights.prepared(layer, prefix)
-        return kernel.apply_experts(x, ids, operands)
+        return matmul_experts(kernel, x, ids, operands)

@@ -6,6 +6,7 @@ import torch
 from hypothesis import settings
 
 from tests.support import models
+from tests.support.ascend import ALIASING_IS_AN_ERROR
 
 pytest.register_assert_rewrite("tests.support.oracle", "tests.support.decoding")
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=40)
@@ -19,6 +20,11 @@ def has_npu():
         importlib.util.find_spec("torch_npu")
         and importlib.import_module("torch_npu").npu.is_available()
     )
+
+
+def pytest_configure():
+    # Torch's own default depends on the variable CI. See docs/testing.md for Ascend's exception.
+    os.environ[ALIASING_IS_AN_ERROR] = "0" if has_npu() else "1"
 
 
 def pytest_collection_modifyitems(items):

@@ -138,3 +138,12 @@ def test_a_matmul_is_one_traceable_operator():
     assert set(verdicts.values()) == {"SUCCESS"}
     with pytest.raises(ValueError, match="do not fit int4 g16, 8 × 64"):
         kernels.matmul(kernel, x[:, :32], arguments[1])
+
+
+def test_experts_are_one_traceable_operator():
+    weight, _ = random_weight(INT4, 3, 8, 64)
+    kernel = kernels.select(Matmul.of(weight, torch.bfloat16), CPU)
+    x, ids = torch.randn(2, 64).bfloat16(), torch.tensor([[2, 0], [1, -1]])
+    arguments = x, ids, list(kernel.prepare_experts(weight)), kernel.key, 8
+    verdicts = torch.library.opcheck(torch.ops.ext_ascend.experts.default, arguments)
+    assert set(verdicts.values()) == {"SUCCESS"}

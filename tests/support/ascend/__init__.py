@@ -19,6 +19,7 @@ PLUGINS = "ascend,ascend_kv_connector,ascend_model_loader,ascend_service_profili
 _UNFUSED = ("enable_npugraph_ex", "fuse_norm_quant", "fuse_qknorm_rope", "fuse_muls_add")
 GRAPH_CONFIG = {"ascend_compilation_config": dict.fromkeys(_UNFUSED, False)}
 GRAPH_FLAGS = ["--additional-config", json.dumps(GRAPH_CONFIG)]
+ALIASING_IS_AN_ERROR = "TORCHINDUCTOR_ERROR_ON_CUSTOM_OP_ALIASING"
 _HERE = Path(__file__).parent
 
 
@@ -33,6 +34,7 @@ def environment(chip):
         "VLLM_WORKER_MULTIPROC_METHOD": "fork",
         "VLLM_USE_AOT_COMPILE": "0",
         "VLLM_DISABLE_COMPILE_CACHE": "1",
+        ALIASING_IS_AN_ERROR: "0",  # The vendor's rotary embedding and reductions return inputs.
     }
 
 

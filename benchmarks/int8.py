@@ -13,8 +13,9 @@ from benchmarks.timing import print_table
 from vllm_ext_ascend.files.shards import Checkpoint
 from vllm_ext_ascend.layers.options import VARIABLE
 from vllm_ext_ascend.quantizer.convert import quantize
+from vllm_ext_ascend.weights.conversion import converted
 from vllm_ext_ascend.weights.fp8_int4 import INT4, Fp8Int4
-from vllm_ext_ascend.weights.scheme import FP8
+from vllm_ext_ascend.weights.scheme import FP8, INT8
 from vllm_ext_ascend.weights.weight import QuantizedWeight
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -52,7 +53,9 @@ def compare(source: str, weights: dict[str, QuantizedWeight]) -> Iterator[list[o
     for step, scheme in STEPS.items():
         for name, weight in weights.items():
             if weight.scheme == scheme:
-                model.get_parameter(name).copy_(weight.to_int8(torch.bfloat16).dequantize())
+                model.get_parameter(name).copy_(
+                    converted(weight, INT8, torch.bfloat16).dequantize()
+                )
         rounded = predict()
         divergence = functional.kl_div(rounded, exact, log_target=True, reduction="batchmean")
         agreement = (rounded.argmax(-1) == exact.argmax(-1)).float().mean()

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch.nn import functional
@@ -10,9 +11,9 @@ from benchmarks.results import Result, table
 from benchmarks.timing import default_device, describe, race
 from vllm_ext_ascend import kernels
 from vllm_ext_ascend.diagnostics.timing import POOL_BYTES, Work, over, pool, usual_dtype
-from vllm_ext_ascend.kernels import Activations, Matmul
+from vllm_ext_ascend.kernels import Matmul
 from vllm_ext_ascend.kernels.samples import sample_weight
-from vllm_ext_ascend.weights.scheme import FP8, Scheme
+from vllm_ext_ascend.weights.scheme import FP8, Inputs, Scheme
 
 SCHEMES = {
     "int4 g16": (Scheme(4, 16), (6144, 2048)),
@@ -60,8 +61,8 @@ class Dense:
 def measure(name: str, dense: Dense, device: torch.device) -> Iterator[Result]:
     (scheme, shape), dtype, cpu = SCHEMES[name], usual_dtype(device), device.type == "cpu"
     exact, rounding = (
-        kernels.select(Matmul(scheme, *shape, dtype, dtype, activations), device)
-        for activations in (Activations.FLOAT, Activations.INT8_IF_FASTER)
+        kernels.select(Matmul(replace(scheme, inputs=inputs), *shape, dtype, dtype), device)
+        for inputs in (Inputs.FLOAT, Inputs.INT8_IF_FASTER)
     )
     weight = sample_weight(exact.matmul).to(device)
     copies = pool(exact.prepare(weight), device)

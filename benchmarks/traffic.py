@@ -16,10 +16,11 @@ from torch.utils._pytree import tree_leaves
 
 from benchmarks.timing import print_table
 from tests.support import npu_double
-from vllm_ext_ascend.kernels import Activations, Matmul, ascend
+from vllm_ext_ascend.kernels import Matmul, ascend
+from vllm_ext_ascend.kernels.rotating import fitted
 from vllm_ext_ascend.layers.options import VARIABLE, Options
 from vllm_ext_ascend.weights.fp8_int4 import INT4
-from vllm_ext_ascend.weights.scheme import FP8, INT8, Scheme
+from vllm_ext_ascend.weights.scheme import FP8, INT8, W8A8, Inputs, Scheme
 from vllm_ext_ascend.weights.weight import QuantizedWeight
 
 LINEARS = {
@@ -37,7 +38,6 @@ class Format(NamedTuple):
     """`scheme` is None for `fp8_int4`. On A2, `target` is a ratio and the most tokens for it."""
 
     scheme: Scheme | None
-    activations: Activations = Activations.FLOAT
     int8_weights: str = ""
     target: tuple[float, int] = (0, 0)
 
@@ -47,8 +47,8 @@ FORMATS = {
     "int4 g64": Format(Scheme(4, 64)),
     "int4 g32": Format(Scheme(4, 32)),
     "W8A16": Format(INT8),
-    "W8A16, int8 activations": Format(INT8, Activations.INT8_IF_FASTER),
-    "W8A8": Format(INT8, Activations.INT8, target=(0.55, 512)),
+    "W8A16, int8 activations": Format(Scheme(8, inputs=Inputs.INT8_IF_FASTER)),
+    "W8A8": Format(W8A8, target=(0.55, 512)),
     "fp8_int4": Format(None),
     f"fp8_int4, {VARIABLE}=none": Format(None, int8_weights="none"),
     f"fp8_int4, {VARIABLE}=all": Format(None, int8_weights="all", target=(0.55, 64)),
@@ -88,13 +88,14 @@ def _linear(form: Format | None, name: str, dtype: torch.dtype) -> Callable[[tor
         dense = torch.empty(rows, columns, dtype=dtype, device=META)
         return lambda x: x @ dense.T
     scheme = form.scheme or (INT4 if name == "gate_up_proj" else FP8)
-    if not form.scheme and Options(True, form.int8_weights).as_int8(scheme, dtype):
-        scheme = INT8
+    if not form.scheme:
+        scheme = Options("npu", fp8_int4=form.int8_weights).linear(scheme, rows, columns, dtype)
     codes = torch.empty(rows, columns * scheme.bits // 8, dtype=torch.uint8, device=META)
     scales = torch.empty(rows, scheme.groups(columns), dtype=dtype, device=META)
-    weight = QuantizedWeight(scheme, codes.char() if scheme == INT8 else codes, scales)
-    matmul = Matmul.of(weight, dtype, form.activations)
-    kernel = next(kind(matmul, META) for kind in ascend.kernels(META) if kind.takes(matmul, META))
+    weight = QuantizedWeight(scheme, codes.char() if scheme.weights == INT8 else codes, scales)
+    matmul = Matmul.of(weight, dtype)
+    kinds = [fitted(kind, matmul) for kind in ascend.kernels(META)]
+    kernel = next(kind(matmul, META) for kind in kinds if kind.takes(matmul, META))
     operands = kernel.prepare(weight)
     return lambda x: kernel.apply(x, operands, None)
 

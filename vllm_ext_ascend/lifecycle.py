@@ -28,6 +28,9 @@ def read_settings(original: Callable[..., None], config: VllmConfig) -> None:
         head_spec.resolve(config, asked)
         draft_spec.resolve(config, asked)
         startup.prepare(config)
+        if asked.weights and draft_spec.uses_mtp(config):  # vLLM gives a drafter no overrides.
+            drafter = config.speculative_config.draft_model_config
+            setattr(drafter.hf_config, settings.KEY, {"weights": asked.weights})
 
 
 def _check_loaders(config: VllmConfig, asked: settings.Settings) -> None:
@@ -69,6 +72,7 @@ def create_model(
         # A drafter. Its modules repeat the target's names, so the checks below would misread it.
         if quantized and draft_spec.uses_mtp(vllm_config):
             prepare(model, quantization, model_config)
+            check_loading(model, quantization, complete=False)
         return model
     head = head_spec.resolved(model_config)
     if not (quantized or head):
@@ -80,7 +84,7 @@ def create_model(
         if head:
             install_compact_head(model, head, model_config)
         if quantized:
-            check_loading(model, complete=loader.load_config.load_format != "dummy")
+            check_loading(model, quantization, complete=loader.load_config.load_format != "dummy")
         record_metadata_for_reloading(model)
     return model
 

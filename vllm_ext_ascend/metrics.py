@@ -50,6 +50,7 @@ def _features(config: Any) -> list[str]:
         "compact_head": asked.compact_head,
         "draft_head": asked.draft_head,
         "draft_vocab": asked.draft_vocab,
+        "int8_weights": asked.weights,
         "int8_activations": asked.activations,
         "quantized_weights": {METHOD, LOADER} & _quantizations(config),
         "model_class": model.architecture in CLASSES,

@@ -10,6 +10,7 @@ from vllm_ext_ascend.errors import InputError
 
 KEY = "ext_ascend"
 HEAD_VARIABLE = "JEV_LINEAR_HEAD"
+ASK_FOR_INT8 = f"""pass --hf-overrides '{{"{KEY}": {{"weights": "int8"}}}}'"""
 _Labels = Annotated[tuple[Annotated[StrictStr, Field(min_length=1)], ...], Field(min_length=1)]
 
 
@@ -22,6 +23,7 @@ class Settings(BaseModel, frozen=True, extra="forbid"):
     head: Path | None = Field(default=None, description="a file's path")
     draft_vocab: Path | None = Field(default=None, description="a file's path")
     draft_head: Literal["int4"] | None = Field(default=None, description='"int4" or absent')
+    weights: Literal["int8"] | None = Field(default=None, description='"int8" or absent')
     activations: Literal["int8"] | None = Field(default=None, description='"int8" or absent')
 
     @property

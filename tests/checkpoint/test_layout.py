@@ -21,8 +21,8 @@ def scale(*shape):
     ("tensors", "scheme"),
     [
         ((INT4, scale(8, 4)), Scheme(4, 16)),
-        ((FP8, scale()), Scheme(8, fp8=True)),
-        ((FP8, scale(8, 1)), Scheme(8, fp8=True)),
+        ((FP8, scale()), Scheme(8, floating=True)),
+        ((FP8, scale(8, 1)), Scheme(8, floating=True)),
     ],
 )
 def test_the_headers_decide_the_scheme(tensors, scheme):

@@ -1,6 +1,8 @@
 """Random weights of any scheme, the right answers for them, and the kernels of each device."""
 
 import contextlib
+import functools
+import math
 
 import pytest
 import torch
@@ -22,7 +24,17 @@ SCHEMES = [
     Scheme(8, 16),
     Scheme(8, 128, zero_points=True),
     Scheme(8, zero_points=True),
+    Scheme(8, 128, floating=True),
+    Scheme(4, 16, floating=True),
 ]
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+
+
+@functools.cache
+def rotation(block):
+    """An entry's sign is the parity of the bits that its row and column share."""
+    signs = [[(-1) ** (i & j).bit_count() for j in range(block)] for i in range(block)]
+    return torch.tensor(signs).double() / 2 ** math.ceil(math.log2(block) / 2)
 
 
 def random_weight(scheme, *shape, dtype=torch.bfloat16, seed=0):
@@ -38,11 +50,14 @@ def random_weight(scheme, *shape, dtype=torch.bfloat16, seed=0):
         codes = values.view(torch.uint8)
     elif scheme.bits == 4:
         codes = (values[..., 0::2] % 16 + 16 * (values[..., 1::2].int() % 16)).byte()
+        values = E2M1[values.long() % 16] if scheme.floating else values
 
     def spread(tensor):
         return tensor.double().repeat_interleave(shape[-1] // groups[-1], -1)
 
     dense = (values.double() - (0 if zeros is None else spread(zeros))) * spread(scales)
+    if block := scheme.rotation:
+        dense = (dense.unflatten(-1, (-1, block)) @ rotation(block)).flatten(-2)
     return QuantizedWeight(scheme, codes, scales, zeros), dense
 
 

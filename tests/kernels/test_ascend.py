@@ -7,41 +7,45 @@ from tests.kernels.cases import CPU, random_weight, using
 from tests.ops.cases import assert_product
 from tests.support import npu_double
 from vllm_ext_ascend import kernels
-from vllm_ext_ascend.kernels import Activations, Matmul, ascend
+from vllm_ext_ascend.kernels import Matmul, ascend
 from vllm_ext_ascend.kernels.ascend.expanded import Expanded
 from vllm_ext_ascend.kernels.ascend.grouped import Grouped
 from vllm_ext_ascend.kernels.ascend.paired import Paired
 from vllm_ext_ascend.kernels.ascend.weight_quant import PerChannel, PerGroup
-from vllm_ext_ascend.weights.scheme import FP8, INT8, Scheme
+from vllm_ext_ascend.weights.scheme import FP8, INT8, W8A8, Inputs, Scheme
 
-MAY_ROUND = Activations.INT8_IF_FASTER
+MAY_ROUND = Scheme(8, inputs=Inputs.INT8_IF_FASTER)
+ROTATED = Scheme(8, inputs=Inputs.INT8, rotation=128)
 
 
 @pytest.mark.parametrize(
-    ("chip", "scheme", "activations", "tokens", "templates"),
+    ("chip", "scheme", "tokens", "templates"),
     [
-        ("A2", Scheme(4, 128), None, 16, ["msd_group"]),
-        ("A3", Scheme(4, 128, zero_points=True), None, 1, ["msd_group"]),
-        ("A2", Scheme(4, 64), None, 8, ["msd_group"]),
-        ("A2", Scheme(4, 128), None, 17, ["custom"]),
-        ("A2", Scheme(4), None, 64, ["msd"]),
-        ("A2", INT8, None, 64, ["msd"]),
-        ("A2", INT8, None, 65, ["custom"]),
-        ("A2", INT8, MAY_ROUND, 64, ["msd"]),
-        ("A2", INT8, MAY_ROUND, 65, ["quant"]),
-        ("A2", INT8, Activations.INT8, 1, ["quant"]),
-        ("A2", Scheme(4, 16), None, 300, ["grouped antiquant"]),
-        ("A2", FP8, None, 1, []),
-        ("950", Scheme(4, 16), None, 300, ["reg_base"] * 2),
-        ("950", Scheme(4, 32), None, 300, ["reg_base"]),
-        ("950", FP8, None, 300, ["adaptive_split"]),
-        ("310P", Scheme(4, 128), None, 1, []),
+        ("A2", Scheme(4, 128), 16, ["msd_group"]),
+        ("A3", Scheme(4, 128, zero_points=True), 1, ["msd_group"]),
+        ("A2", Scheme(4, 64), 8, ["msd_group"]),
+        ("A2", Scheme(4, 128), 17, ["custom"]),
+        ("A2", Scheme(4), 64, ["msd"]),
+        ("A2", INT8, 64, ["msd"]),
+        ("A2", INT8, 65, ["custom"]),
+        ("A2", MAY_ROUND, 64, ["msd"]),
+        ("A2", MAY_ROUND, 65, ["quant"]),
+        ("A2", W8A8, 1, ["quant"]),
+        ("A2", ROTATED, 1, ["rotate", "quant"]),
+        ("A3", ROTATED, 300, ["rotate", "quant"]),
+        ("950", ROTATED, 1, ["quant"]),
+        ("A2", Scheme(4, 16), 300, ["grouped antiquant"]),
+        ("A2", FP8, 1, []),
+        ("950", Scheme(4, 16), 300, ["reg_base"] * 2),
+        ("950", Scheme(4, 32), 300, ["reg_base"]),
+        ("950", FP8, 300, ["adaptive_split"]),
+        ("310P", Scheme(4, 128), 1, []),
     ],
     ids=str,
 )
-def test_each_weight_reaches_its_template(chip, scheme, activations, tokens, templates):
+def test_each_weight_reaches_its_template(chip, scheme, tokens, templates):
     weight, _ = random_weight(scheme, 160, 256)
-    matmul = Matmul.of(weight, torch.float16, activations or Activations.FLOAT)
+    matmul = Matmul.of(weight, torch.float16)
     with npu_double.installed(chip) as double, using(ascend.kernels(CPU)):
         kernel = kernels.select(matmul, CPU)
         operands = kernel.prepare(weight)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,14 +12,16 @@ from hypothesis import strategies as st
 from tests.kernels.cases import CPU, SCHEMES, random_weight
 from tests.ops.cases import assert_product
 from tests.support import npu_double
-from vllm_ext_ascend.kernels import Activations, Matmul, ascend, dispatch, selection
+from vllm_ext_ascend.kernels import Matmul, ascend, dispatch, selection
 from vllm_ext_ascend.kernels.check import check
 from vllm_ext_ascend.kernels.reference import Reference
-from vllm_ext_ascend.weights.scheme import FP8, INT8, Scheme
+from vllm_ext_ascend.kernels.rotating import fitted
+from vllm_ext_ascend.weights.scheme import FP8, INT8, W8A8, Inputs, Scheme
 from vllm_ext_ascend.weights.weight import QuantizedWeight
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 EVERY_SCHEME = pytest.mark.parametrize("scheme", SCHEMES, ids=str)
+ROUNDED = [W8A8, replace(W8A8, rotation=128), replace(INT8, inputs=Inputs.INT8_IF_FASTER)]
 FP8_CODES = torch.tensor([code for code in range(256) if code % 128 != 127], dtype=torch.uint8)
 
 
@@ -28,14 +31,15 @@ class Subject:
     def __init__(self, kinds, device=CPU, rules=contextlib.nullcontext, dtypes=DTYPES):
         self.kinds, self.device, self.rules, self.dtypes = kinds, device, rules, dtypes
 
-    def kernels(self, weight, dtype, activations=Activations.FLOAT, experts=False):
-        matmul = Matmul.of(weight, dtype, activations)
+    def kernels(self, weight, dtype, experts=False):
+        matmul = Matmul.of(weight, dtype)
         takes = "takes_experts" if experts else "takes"
-        kinds = [kind for kind in self.kinds if getattr(kind, takes)(matmul, self.device)]
+        kinds = [fitted(kind, matmul) for kind in self.kinds]
+        kinds = [kind for kind in kinds if getattr(kind, takes)(matmul, self.device)]
         return [kind(matmul, self.device) for kind in kinds or [Reference] * (not experts)]
 
-    def products(self, x, weight, bias, activations=Activations.FLOAT):
-        for kernel in self.kernels(weight, x.dtype, activations):
+    def products(self, x, weight, bias):
+        for kernel in self.kernels(weight, x.dtype):
             operands = kernel.prepare(weight.to(self.device))
             inputs, offsets = x.to(self.device), None if bias is None else bias.to(self.device)
             with self.rules():
@@ -158,18 +162,29 @@ def test_strided_and_batched_inputs(subject):
             assert_product(result, inputs, dense, None, kernel.slack)
 
 
-@pytest.mark.parametrize("activations", [Activations.INT8, Activations.INT8_IF_FASTER], ids=str)
+@pytest.mark.parametrize("inputs", [Inputs.INT8, Inputs.INT8_IF_FASTER], ids=str)
 @pytest.mark.parametrize("tokens", [2, 130])
-def test_rounded_inputs_stay_close(subject, activations, tokens):
-    weight, dense = random_weight(INT8, 72, 256)
+def test_rounded_inputs_stay_close(subject, inputs, tokens):
+    weight, dense = random_weight(replace(INT8, inputs=inputs), 72, 256)
     x, bias = (torch.randn(shape).to(subject.dtypes[0]) for shape in ((tokens, 256), (72,)))
-    for kernel, result in subject.products(x, weight, bias, activations):
+    for kernel, result in subject.products(x, weight, bias):
         assert_product(result, x, dense, bias, kernel.slack + 0.05 * kernel.rounds_inputs(tokens))
 
 
-@EVERY_SCHEME
+@pytest.mark.parametrize(
+    ("block", "columns"), [(16, 48), (64, 576), (128, 128), (512, 1536), (1024, 16384)]
+)
+def test_rotated_inputs_meet_rotated_weights(subject, block, columns):
+    weight, dense = random_weight(replace(W8A8, rotation=block), 40, columns)
+    for tokens, dtype in zip((1, 70), subject.dtypes, strict=False):
+        x, bias = (torch.randn(shape).to(dtype) for shape in ((tokens, columns), (40,)))
+        for kernel, result in subject.products(x, weight, bias):
+            assert_product(result, x, dense, bias, 0.01 + 0.05 * kernel.rounds_inputs(tokens))
+
+
+@pytest.mark.parametrize("scheme", [*SCHEMES, *ROUNDED], ids=str)
 def test_experts(subject, scheme):
-    weight, dense = random_weight(scheme, 5, 44, 256)
+    weight, dense = random_weight(scheme, 5, 48 if scheme in ROUNDED else 44, 256)
     ids = torch.tensor([[4, 0], [0, -1], [2, 4]])
     for shape in ((3, 256), (3, 2, 256)):
         x = torch.randn(shape).to(subject.dtypes[0])
@@ -177,16 +192,17 @@ def test_experts(subject, scheme):
             operands = kernel.prepare_experts(weight.to(subject.device))
             out = kernel.apply_experts(x.to(subject.device), ids.to(subject.device), operands).cpu()
             assert not out[1, 1].any()
+            slack = kernel.slack + 0.05 * (scheme in ROUNDED)
             for token, pick in (ids >= 0).nonzero():
                 inputs = x[token] if x.ndim == 2 else x[token, pick]
                 matrix = dense[ids[token, pick]]
-                assert_product(out[token, pick], inputs, matrix, None, kernel.slack)
+                assert_product(out[token, pick], inputs, matrix, None, slack)
 
 
-@EVERY_SCHEME
+@pytest.mark.parametrize("scheme", [*SCHEMES, *ROUNDED], ids=str)
 def test_each_kernel_passes_its_check(subject, scheme):
     """One that failed would be replaced at load, and so would pass every test of a model."""
-    weight, _ = random_weight(scheme, 136, 256)
+    weight, _ = random_weight(scheme, 144 if scheme in ROUNDED else 136, 256)
     for experts in (False, True):
-        for kernel in subject.kernels(weight, subject.dtypes[0], Activations.INT8, experts):
+        for kernel in subject.kernels(weight, subject.dtypes[0], experts):
             assert not check(kernel, experts).problem, kernel.name

@@ -97,7 +97,7 @@ def gemma2(folder):
     save(transformers.Gemma2ForCausalLM, config, folder)
 
 
-def deepseek_v3(folder):
+def deepseek_v3(folder, seed=0):
     """Latent attention, then a dense layer and one of routed and shared experts."""
     shapes = {k: v for k, v in SMALL.items() if k != "head_dim"} | {"num_key_value_heads": 4}
     experts = {"n_routed_experts": 4, "num_experts_per_tok": 4, "n_group": 1, "topk_group": 1}
@@ -105,7 +105,7 @@ def deepseek_v3(folder):
         **shapes, **experts, moe_intermediate_size=64, first_k_dense_replace=1, q_lora_rank=64
     )
     config.topk_method, config.scoring_func = "noaux_tc", "sigmoid"  # Only vLLM reads these.
-    save(transformers.DeepseekV3ForCausalLM, config, folder)
+    save(transformers.DeepseekV3ForCausalLM, config, folder, seed)
 
 
 def qwen3_next(folder):

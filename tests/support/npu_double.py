@@ -35,6 +35,7 @@ _SHAPES_ONLY = (
     "npu_dynamic_quant",
     "npu_grouped_matmul",
     "npu_quant_matmul",
+    "npu_rotate_quant",
     "npu_weight_quant_batchmatmul",
 )
 _LIBRARY = torch.library.Library("npu_double", "FRAGMENT")

@@ -104,8 +104,27 @@ def npu_dynamic_quant(chip, x, smooth, groups, dtype, mode, _):
     plain = smooth is None and groups is None and dtype in (None, 1) and mode == "pertoken"
     require(plain, "not in the double")
     require(x.dtype in HALF and x.ndim >= 2, "x must have rows of 16-bit floats")
-    steps = x.float().abs().amax(-1) / 127
-    return (x.float() / steps[..., None]).nan_to_num().round().to(torch.int8), steps
+    return _rounded(x.float())
+
+
+def _rounded(x):
+    steps = x.abs().amax(-1) / 127
+    return (x / steps[..., None]).nan_to_num().round().to(torch.int8), steps
+
+
+@operator
+def npu_rotate_quant(chip, x, rotation, alpha, dtype, axis, mode, algorithm, most, transposed):
+    require(chip in ("A2", "A3"), "int8 from npu_rotate_quant is for A2 and A3")
+    plain = (alpha, dtype, axis, mode, algorithm, most, transposed)
+    require(plain == (None, 1, -1, "rint", 0, 0, False), "not in the double")
+    require(x.dtype in HALF and x.ndim == 2 and x.numel(), "x must be a matrix of 16-bit floats")
+    block, depth = len(rotation), x.shape[1]
+    square = rotation.shape == (block, block) and 16 <= block <= 1024
+    require(square and rotation.dtype == x.dtype, "rotation: 16 to 1024 square, in the dtype of x")
+    require(128 <= depth <= 16000, "K must be 128 to 16000")
+    require(depth % block == depth % 8 == 0, "K must be a multiple of the block and of 8")
+    _note("rotate", 2 * 4 * x.numel())
+    return _rounded((x.float().reshape(-1, block) @ rotation.float()).view(x.shape))
 
 
 def _integer_product(x, weight, scale, steps):
@@ -143,6 +162,21 @@ def _spans(groups, counted, experts, tokens):
     )
     require(ends == sorted(ends) and ends[-1] <= tokens, "group_list exceeds the tokens")
     return map(slice, [0, *ends[:-1]], ends)
+
+
+@operator
+def npu_quant_grouped_matmul_dequant(chip, x, weight, scale, ends, *rest):
+    require(chip == "310P", "npu_quant_grouped_matmul_dequant is for the 310P")
+    require(rest == (None, None, None, None, "pertoken"), "not in the double")
+    require(x.dtype == torch.float16 and x.ndim == 2, "x must be a matrix of float16")
+    experts, width, depth = weight.shape
+    require(depth == x.shape[1] and depth % 16 == width % 16 == 0, "K and N: multiples of 16")
+    require((scale.dtype, scale.shape) == (torch.float32, (experts, width)), "weight_scale")
+    out = x.new_zeros((len(x), width))
+    for e, span in enumerate(_spans(ends, False, experts, len(x))):
+        rounded, steps = _rounded(x[span].float())
+        out[span] = _integer_product(rounded, weight[e].T, scale[e], steps)
+    return out
 
 
 def _check_antiquant(chip, x, values, scale, offset, int4):

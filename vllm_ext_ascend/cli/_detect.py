@@ -16,8 +16,8 @@ from vllm_ext_ascend.logs import logger
 from vllm_ext_ascend.weights.fp8_int4 import declared_quantization
 from vllm_ext_ascend.weights.layouts import LAYOUTS, layout_of, method_of
 
-# Other formats with scales that describe themselves outside config.json.
-_OTHER_FORMATS = ("hf_quant_config.json", "quant_model_description.json")
+# Formats that describe themselves outside config.json.
+_MODELOPT, _MODELSLIM = "hf_quant_config.json", "quant_model_description.json"
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,10 @@ def detect(model: str, revision: str | None, weights: bool = True) -> Detected:
         return Detected()
     config = read_json(folder / "config.json")
     declared = declared_quantization(config)
+    if not declared and (folder / _MODELOPT).exists():
+        declared = read_json(folder / _MODELOPT)
     method = method_of(declared) if declared else METHOD
-    elsewhere = not declared and any((folder / name).exists() for name in _OTHER_FORMATS)
+    elsewhere = not declared and (folder / _MODELSLIM).exists()
     if not weights or elsewhere or method not in LAYOUTS:
         return Detected(config)
     if method != METHOD:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from importlib import util
 
 from vllm_ext_ascend.weights.layout import StoredModule
+from vllm_ext_ascend.weights.scheme import Inputs
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,10 @@ def missing_kernel(method: str, modules: Iterable[StoredModule], device: Device)
     if device.kind not in ("cpu", "cuda"):
         return None
     for module in modules:
+        if module.scheme.floating:
+            if device.kind == "cpu":
+                return f"FP{module.scheme.bits} weights"
+            continue
         if module.reordered:
             return "reordered columns"
         if method == "gptq" and module.scheme.zero_points:
@@ -53,9 +58,9 @@ def missing_kernel(method: str, modules: Iterable[StoredModule], device: Device)
 def _on_cpu(module: StoredModule, device: Device) -> str | None:
     if module.name.endswith("embed_tokens"):
         return "a quantized embedding"
-    if _is_expert(module) and not (device.int8_experts if module.int8_inputs else device.amx):
+    if _is_expert(module) and not (device.int8_experts if _rounds_inputs(module) else device.amx):
         return "quantized experts without AMX"
-    if module.int8_inputs:
+    if _rounds_inputs(module):
         return None if device.exact_int8 else "accurate W8A8 without VNNI"
     if module.scheme.bits == 8:
         return "W8A16"
@@ -67,13 +72,17 @@ def _on_cpu(module: StoredModule, device: Device) -> str | None:
 
 
 def _on_cuda(module: StoredModule, device: Device) -> str | None:
-    if device.humming or module.int8_inputs or _is_expert(module):
+    if device.humming or _rounds_inputs(module) or _is_expert(module):
         return None
     if module.stored_group == 16 and module.scale_dtype != "F16":  # Exllama has float16.
         return "groups of 16"
     if module.scheme.bits == 8 and module.scheme.zero_points:
         return "int8 with zero points"
     return None
+
+
+def _rounds_inputs(module: StoredModule) -> bool:
+    return module.scheme.inputs is Inputs.INT8
 
 
 def _is_expert(module: StoredModule) -> bool:

@@ -12,23 +12,24 @@ import torch
 from torch.nn import functional
 
 from vllm_ext_ascend.diagnostics import timing
-from vllm_ext_ascend.kernels import Activations, Kernel, Matmul, selection
+from vllm_ext_ascend.kernels import Kernel, Matmul, selection
 from vllm_ext_ascend.kernels.check import check, describe
 from vllm_ext_ascend.kernels.cuda.vllm_kernel import without_an_engine
 from vllm_ext_ascend.kernels.reference import Reference
 from vllm_ext_ascend.kernels.samples import sample_weight
 from vllm_ext_ascend.weights.fp8_int4 import INT4
-from vllm_ext_ascend.weights.scheme import FP8, INT8, Scheme
+from vllm_ext_ascend.weights.scheme import FP8, INT8, W8A8, Scheme, rotated
 
 ROWS, COLUMNS = 4096, 2048
 FORMATS = {
-    "int4 g128": (Scheme(4, 128), Activations.FLOAT),
-    "int4 g64": (Scheme(4, 64), Activations.FLOAT),
-    "W8A16": (INT8, Activations.FLOAT),
-    "W8A8": (INT8, Activations.INT8),
+    "int4 g128": Scheme(4, 128),
+    "int4 g64": Scheme(4, 64),
+    "W8A16": INT8,
+    "W8A8": W8A8,
+    "rotated W8A8": rotated(W8A8, ROWS, COLUMNS),
     # The two of `fp8_int4`.
-    "int4": (INT4, Activations.FLOAT),
-    "FP8": (FP8, Activations.FLOAT),
+    "int4": INT4,
+    "FP8": FP8,
 }
 _CPU_TOKENS, _DEVICE_TOKENS = (1, 16, 128), (1, 8, 64, 512)
 _TURNS, _TURN_SECONDS = 3, 0.04
@@ -56,8 +57,8 @@ def survey(device: torch.device, dtype: torch.dtype, problems: list[str]) -> Ite
     dense = timing.pool([torch.randn(ROWS, COLUMNS).to(dtype)], device)
     as_served = device.type == "cuda" and util.find_spec("vllm")
     with without_an_engine(dtype) if as_served else contextlib.nullcontext():
-        for name, (scheme, activations) in FORMATS.items():
-            matmul = Matmul(scheme, ROWS, COLUMNS, dtype, dtype, activations)
+        for name, scheme in FORMATS.items():
+            matmul = Matmul(scheme, ROWS, COLUMNS, dtype, dtype)
             kernel, error = _first_sound(matmul, device, problems)
             packed = timing.pool(kernel.prepare(sample_weight(matmul).to(device)), device)
             for tokens in _CPU_TOKENS if device.type == "cpu" else _DEVICE_TOKENS:

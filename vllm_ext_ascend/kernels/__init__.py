@@ -5,8 +5,8 @@ operands = kernel.prepare(weight)
 y = matmul(kernel, x, operands, bias)
 """
 
-from vllm_ext_ascend.kernels.base import Activations, Kernel, Matmul
+from vllm_ext_ascend.kernels.base import Kernel, Matmul
 from vllm_ext_ascend.kernels.dispatch import matmul
 from vllm_ext_ascend.kernels.selection import active, select
 
-__all__ = ["Activations", "Kernel", "Matmul", "active", "matmul", "select"]
+__all__ = ["Kernel", "Matmul", "active", "matmul", "select"]

@@ -1,8 +1,7 @@
 """What a kernel is: it says which matmuls it takes, prepares a weight once, and multiplies."""
 
-import enum
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -16,14 +15,6 @@ FLOATS = (*HALVES, torch.float32)
 Operands = Sequence[torch.Tensor]
 
 
-class Activations(enum.Enum):
-    """Whether a kernel may round its inputs to int8. An exact result is always acceptable."""
-
-    FLOAT = "float"
-    INT8_IF_FASTER = "int8 where faster"  # The `activations` setting.
-    INT8 = "int8"  # A W8A8 checkpoint.
-
-
 @dataclass(frozen=True)
 class Matmul:
     """Inputs of `dtype`, times a weight of `rows` by `columns` whose scales are `scale_dtype`."""
@@ -33,22 +24,14 @@ class Matmul:
     columns: int
     dtype: torch.dtype
     scale_dtype: torch.dtype
-    activations: Activations = Activations.FLOAT
 
     def __str__(self) -> str:
         dtypes = f"{self.dtype} with {self.scale_dtype} scales".replace("torch.", "")
-        inputs = f"{self.activations.value} inputs"
-        return f"{self.scheme}, {self.rows} × {self.columns}, {dtypes}, {inputs}"
+        return f"{self.scheme}, {self.rows} × {self.columns}, {dtypes}"
 
     @classmethod
-    def of(
-        cls,
-        weight: QuantizedWeight,
-        dtype: torch.dtype,
-        activations: Activations = Activations.FLOAT,
-    ) -> "Matmul":
-        shape = weight.rows, weight.columns
-        return cls(weight.scheme, *shape, dtype, weight.scales.dtype, activations)
+    def of(cls, weight: QuantizedWeight, dtype: torch.dtype) -> "Matmul":
+        return cls(weight.scheme, weight.rows, weight.columns, dtype, weight.scales.dtype)
 
 
 class Kernel(ABC):
@@ -61,6 +44,8 @@ class Kernel(ABC):
     name: ClassVar[str]
     # Whether `prepare` does work the size of the weight, which rules out doing it for each call.
     repacks: ClassVar[bool] = False
+    # Whether `apply` rotates its inputs itself. Any other kernel is given them rotated.
+    rotates: ClassVar[bool] = False
     # Relative error that its method adds to that of rounding to the dtype.
     slack: ClassVar[float] = 0.0
 
@@ -83,8 +68,7 @@ class Kernel(ABC):
 
     def prepare_experts(self, stacked: QuantizedWeight) -> Operands:
         """Like `prepare`, for experts' weights along a first dimension."""
-        each = [self.prepare(stacked[expert]) for expert in range(len(stacked.codes))]
-        return [torch.stack(tensors) for tensors in zip(*each, strict=True)]
+        return stack_each(self.prepare, stacked)
 
     @abstractmethod
     def apply(self, x: torch.Tensor, operands: Operands, bias: torch.Tensor | None) -> torch.Tensor:
@@ -119,3 +103,16 @@ class Kernel(ABC):
     def variant(self, tokens: int) -> str:
         """Name the path that this many tokens take, for `doctor` and benchmarks."""
         return self.label
+
+
+def stack_each(
+    prepare: Callable[[QuantizedWeight], Operands], stacked: QuantizedWeight
+) -> list[torch.Tensor]:
+    """Prepare one expert at a time, so that the device holds no second copy of them all."""
+    experts, stacks = len(stacked.codes), list[torch.Tensor]()
+    for expert in range(experts):
+        operands = prepare(stacked[expert])
+        stacks = stacks or [tensor.new_empty((experts, *tensor.shape)) for tensor in operands]
+        for stack, tensor in zip(stacks, operands, strict=True):
+            stack[expert] = tensor
+    return stacks

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import torch
 
-from vllm_ext_ascend.kernels.base import Activations, Kernel
+from vllm_ext_ascend.kernels.base import Kernel
 from vllm_ext_ascend.kernels.samples import PERIOD, sample_rows
+from vllm_ext_ascend.weights.scheme import Inputs
 from vllm_ext_ascend.weights.weight import QuantizedWeight
 
 _INT8_INPUT_ERROR = 0.1
@@ -31,7 +32,7 @@ def check(kernel: Kernel, experts: bool = False) -> Outcome:
                 # Rounding the weights and the result to the dtype, and summing in float32.
                 limit = 2 * torch.finfo(kernel.matmul.dtype).eps + 1e-5 + kernel.slack
                 # An expert's own number of tokens depends on the routing.
-                may_round = experts and kernel.matmul.activations is not Activations.FLOAT
+                may_round = experts and kernel.matmul.scheme.inputs is not Inputs.FLOAT
                 limit += _INT8_INPUT_ERROR * (may_round or kernel.rounds_inputs(tokens))
                 if not math.isfinite(error):
                     return Outcome(None, f"its result is not finite at {tokens} tokens")

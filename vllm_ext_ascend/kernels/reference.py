@@ -10,6 +10,7 @@ from vllm_ext_ascend.weights.weight import QuantizedWeight
 
 class Reference(BlockedKernel):
     name = "portable"
+    rotates = True  # It turns the weight back instead.
     most_weights = EXPANDED_WEIGHTS // 4  # It holds several float32 copies of what it expands.
 
     @classmethod

@@ -10,6 +10,7 @@ import torch
 from vllm_ext_ascend.kernels.base import Kernel, Matmul
 from vllm_ext_ascend.kernels.check import check
 from vllm_ext_ascend.kernels.reference import Reference
+from vllm_ext_ascend.kernels.rotating import fitted
 from vllm_ext_ascend.logs import logger
 
 PACKAGES = {
@@ -42,7 +43,7 @@ def tuned(device: torch.device) -> Tuned:
 def candidates(
     matmul: Matmul, device: torch.device, experts: bool = False, repack: bool = True
 ) -> Iterator[type[Kernel]]:
-    for kind in tuned(device).kernels:
+    for kind in (fitted(kind, matmul) for kind in tuned(device).kernels):
         takes = kind.takes_experts if experts else kind.takes
         if (repack or not kind.repacks) and takes(matmul, device):
             yield kind

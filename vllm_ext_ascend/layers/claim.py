@@ -1,6 +1,6 @@
 """Decide which checkpoints this plugin loads when no `--quantization` asks it to."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from vllm.config import ModelConfig
@@ -9,64 +9,57 @@ from vllm.platforms import current_platform
 from vllm_ext_ascend import settings
 from vllm_ext_ascend.constants import LOADER, METHOD
 from vllm_ext_ascend.errors import InputError
+from vllm_ext_ascend.layers.vendor import vendor_refuses
+from vllm_ext_ascend.logs import logger
+from vllm_ext_ascend.weights.layouts import LAYOUTS, method_of
 
-_STOCK_NAMES = ("awq", "gptq", "compressed-tensors")
+# vLLM's own names for a layout, which a user may have passed.
+_STOCK_NAMES = {"auto-round": ("inc",), "modelopt": ("modelopt_fp4", "modelopt_mixed")}
+_CACHE_KEYS = ("kv_cache_scheme", "kv_cache_quant_algo")
 
 
 def claim(original: Callable[[ModelConfig], None], model: ModelConfig) -> None:
     """It takes those that vllm-ascend cannot load, and any for which a setting needs it."""
     declared = model.model_arch_config.quantization_config or {}
     asked = getattr(model.hf_config, settings.KEY, None)
-    rounds_inputs = isinstance(asked, dict) and asked.get("activations") == "int8"
-    if (method := declared.get("quant_method")) in _STOCK_NAMES:
-        names = (None, method, f"auto_{method}", f"{method}_marlin")
-        if model.quantization in names and (rounds_inputs or _vendor_refuses(model, declared)):
+    rounds_weights, rounds_inputs = (
+        isinstance(asked, dict) and asked.get(key) == "int8" for key in ("weights", "activations")
+    )
+    if not declared and rounds_weights:
+        model.quantization = model.quantization or LOADER
+    elif not declared and model.quantization == LOADER and model.runner_type != "draft":
+        raise InputError(
+            f"--quantization {LOADER} needs a quantized checkpoint, but config.json has no "
+            f"quantization_config; drop it, or {settings.ASK_FOR_INT8}"
+        )
+    elif (method := method_of(declared)) in LAYOUTS and method != METHOD:
+        names = (None, method, f"auto_{method}", f"{method}_marlin", *_STOCK_NAMES.get(method, ()))
+        if model.quantization in names and (
+            rounds_weights or rounds_inputs or vendor_refuses(model, declared)
+        ):
             model.quantization = LOADER
     original(model)
+    if model.quantization == LOADER:
+        _keep_the_cache_in_16_bits(declared)
+    if rounds_weights and model.quantization not in (LOADER, METHOD):
+        raise InputError(
+            f"{settings.KEY}.weights needs a dense checkpoint or one of {', '.join(LAYOUTS)}, but "
+            f"the quantization is {model.quantization}; drop one of them"
+        )
     if rounds_inputs and model.quantization not in (LOADER, METHOD):
         raise InputError(
-            f"{settings.KEY}.activations needs an {METHOD}, AWQ, GPTQ or compressed-tensors "
-            "checkpoint; drop it, or run `vllm-ext-ascend quantize` first"
+            f"{settings.KEY}.activations needs a quantized checkpoint; drop it, or "
+            f"{settings.ASK_FOR_INT8} instead"
         )
     if rounds_inputs and current_platform.is_cuda_alike():
         raise InputError(
-            f"{settings.KEY}.activations is for Ascend and CPUs; on a GPU, drop it and quantize "
-            "with --scheme w8a8"
+            f"{settings.KEY}.activations is for Ascend and CPUs; on a GPU, "
+            f"{settings.ASK_FOR_INT8} instead"
         )
 
 
-def _vendor_refuses(model: ModelConfig, declared: Mapping[str, Any]) -> bool:
-    if current_platform.device_name != "npu":
-        return False
-    if declared["quant_method"] != "compressed-tensors":
-        return True
-    from vllm_ext_ascend.layers.config import read_headers
-
-    groups = [
-        (group["weights"], group.get("input_activations"))
-        for group in (declared.get("config_groups") or {}).values()
-        if group.get("weights") and group["weights"].get("type", "int") == "int"
-    ]
-    weight_only = [weights for weights, inputs in groups if not inputs]
-    dynamic_w8a8 = [w for w, x in groups if x and x.get("dynamic") and w.get("num_bits") == 8]
-    # Its 310P build reads no compressed-tensors.
-    registered = _vendor_reads_compressed_tensors()
-    if not all(registered and _is(w, strategy="channel") for w in dynamic_w8a8):
-        return True
-    size = declared.get("group_size", 32)
-    if not all(registered and _is(w, num_bits=4, group_size=size) for w in weight_only):
-        return True
-    # What is left is its one weight-only scheme, which it has for routed experts alone.
-    names = read_headers(model.model, model.revision) if weight_only else ()
-    return any(name.endswith(".weight_packed") and ".experts." not in name for name in names)
-
-
-def _vendor_reads_compressed_tensors() -> bool:
-    from vllm_ascend.device.hardware_profile import get_current_hardware_profile
-
-    return get_current_hardware_profile().quantization_backend_family.name == "STANDARD"
-
-
-def _is(weights: Mapping[str, Any], **wanted: object) -> bool:
-    plain = weights.get("symmetric", True) and weights.get("actorder") not in ("group", "dynamic")
-    return plain and wanted.items() <= weights.items()
+def _keep_the_cache_in_16_bits(declared: dict[str, Any]) -> None:
+    """vLLM would take the checkpoint's word for an FP8 cache, whose scales this loader skips."""
+    levels = (declared, declared.get("quantization") or {})
+    if any([level.pop(key, None) for level in levels for key in _CACHE_KEYS]):  # noqa: C419
+        logger.info("The checkpoint's scales for an 8-bit KV cache are not used: it has 16 bits")

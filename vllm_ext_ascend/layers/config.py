@@ -35,13 +35,10 @@ class ExtAscendConfig(QuantizationConfig):
 
     def __init__(self, layout: Layout | None = None) -> None:
         super().__init__()
-        if layout is None:
-            raise InputError(
-                f"--quantization {LOADER} needs an AWQ, GPTQ or compressed-tensors checkpoint, but "
-                "config.json has no quantization_config; drop it"
-            )
-        self.layout = layout
-        self.options = Options(on_ascend())
+        self.layout = layout  # None for a dense checkpoint.
+        self.options = Options(
+            "cuda" if current_platform.is_cuda_alike() else current_platform.device_name
+        )
 
     def get_name(self) -> str:
         return LOADER
@@ -79,9 +76,14 @@ class ExtAscendConfig(QuantizationConfig):
     def maybe_update_config(
         self, model_name: str, hf_config: Any = None, revision: str | None = None
     ) -> None:
-        self.inventory = Inventory(self.layout, read_headers(model_name, revision))
-        if settings.parse(getattr(hf_config, settings.KEY, None), model_name).activations:
-            self.options = replace(self.options, int8_activations=True)
+        headers = read_headers(model_name, revision) if self.layout else {}
+        self.inventory = Inventory(self.layout, headers)
+        asked = settings.parse(getattr(hf_config, settings.KEY, None), model_name)
+        self.options = replace(
+            self.options,
+            int8_weights=bool(asked.weights or not self.layout),
+            int8_activations=bool(asked.activations),
+        )
         if hf_config is not None:
             # vLLM's compile cache hashes hf_config, but neither the layout nor this plugin.
             layout = repr((__version__, self.options, sorted(self.inventory.modules.items())))
@@ -107,7 +109,7 @@ class Fp8Int4Config(ExtAscendConfig):
 
     def __init__(self, layout: Layout | None = None) -> None:
         super().__init__(layout or layout_of({"quant_method": METHOD}))
-        self.options = replace(self.options, int8_weights=requested_int8(on_ascend()))
+        self.options = replace(self.options, fp8_int4=requested_int8(self.options.on_ascend))
 
     def get_name(self) -> str:
         return METHOD
@@ -115,10 +117,6 @@ class Fp8Int4Config(ExtAscendConfig):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> ExtAscendConfig:
         return cls(layout_of({**config, "quant_method": METHOD}))
-
-
-def on_ascend() -> bool:
-    return current_platform.device_name == "npu"
 
 
 def read_headers(model: str, revision: str | None) -> dict[str, Header]:

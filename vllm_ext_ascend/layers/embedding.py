@@ -1,5 +1,6 @@
 """The FP8 embedding table, and output layers that are tied to it or stored as linears."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,9 +16,9 @@ from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.files.loading import RESTORE
 from vllm_ext_ascend.layers import parameters
 from vllm_ext_ascend.layers.config import ExtAscendConfig
-from vllm_ext_ascend.layers.int8 import maybe_int8
 from vllm_ext_ascend.layers.linear import QuantizedLinearMethod
 from vllm_ext_ascend.layers.report import report
+from vllm_ext_ascend.weights.conversion import converted
 from vllm_ext_ascend.weights.layout import StoredModule
 from vllm_ext_ascend.weights.scheme import FP8, INT8
 from vllm_ext_ascend.weights.weight import QuantizedWeight
@@ -26,7 +27,7 @@ from vllm_ext_ascend.weights.weight import QuantizedWeight
 class Fp8EmbeddingMethod(QuantizeMethodBase):
     """Lookups read the stored layout, so a head that `scores` with it takes a kernel that does.
 
-    Such a table is a linear layer too, and becomes int8 wherever the others do.
+    Such a table is a linear layer too, and on Ascend becomes int8 wherever the others do.
     """
 
     def __init__(
@@ -34,17 +35,18 @@ class Fp8EmbeddingMethod(QuantizeMethodBase):
     ) -> None:
         self.layout, self.options = config.layout, config.options
         self.module, self.dtype, self.scores = module, dtype, scores
+        self._inputs = self.options.table(dtype).inputs
 
     def create_weights(self, layer: Any, *_: Any, **__: Any) -> None:
         parameters.add_parameters(layer, self.module, layer.weight.shape, _load)
 
     def process_weights_after_loading(self, layer: Any) -> None:
         if self.scores:
-            table = maybe_int8(_table(layer), self.dtype, self.options)
+            table = converted(_table(layer), self.options.table(self.dtype), self.dtype)
             # In place, since tied layers share the parameters.
             layer.weight.data, layer.weight_scale.data = table.codes, table.scales
             held = table.codes, table.scales
-            report("lm_head", FP8, self._kernel(table), held, table.codes.numel())
+            report("lm_head", str(FP8), self._kernel(table), held, table.codes.numel())
 
     def embedding(self, layer: Any, ids: torch.Tensor) -> torch.Tensor:
         return _table(layer).lookup(ids, self.dtype)
@@ -55,8 +57,8 @@ class Fp8EmbeddingMethod(QuantizeMethodBase):
         return kernels.matmul(kernel, x, kernel.prepare(table), bias)
 
     def _kernel(self, table: QuantizedWeight, dtype: torch.dtype | None = None) -> kernels.Kernel:
-        activations = self.options.activations(self.module)
-        matmul = kernels.Matmul.of(table, dtype or self.dtype, activations)
+        scheme = replace(table.scheme, inputs=self._inputs)
+        matmul = kernels.Matmul.of(table.under(scheme), dtype or self.dtype)
         return kernels.select(matmul, table.codes.device, repack=False)
 
 
@@ -77,6 +79,8 @@ def compress_embeddings(model: nn.Module, config: ExtAscendConfig, tied_head: bo
     Models often build a table with no quantization config or no name, so `get_quant_method`
     cannot find it.
     """
+    if config.layout is None:
+        return
     tables: dict[str, Any] = {
         name: module
         for name, module in model.named_modules()

@@ -21,8 +21,8 @@ _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)\.\w+")
 class Inventory:
     """Keys end in `.weight`, since vLLM's mappers rename tensors and not modules."""
 
-    def __init__(self, layout: Layout, headers: Headers) -> None:
-        self.modules = layout.read(headers)
+    def __init__(self, layout: Layout | None, headers: Headers) -> None:
+        self.modules = layout.read(headers) if layout else {}
         self._by_name = {f"{name}.weight": module for name, module in self.modules.items()}
         # For each layer of experts, dense ones too: its name, and its experts' projections.
         found: defaultdict[str, set[tuple[int, str]]] = defaultdict(set)

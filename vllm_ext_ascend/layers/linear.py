@@ -13,9 +13,9 @@ from vllm_ext_ascend import kernels
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.files.loading import RESTORE
 from vllm_ext_ascend.layers import parameters
-from vllm_ext_ascend.layers.int8 import maybe_int8
 from vllm_ext_ascend.layers.options import Options
 from vllm_ext_ascend.layers.report import report
+from vllm_ext_ascend.weights.conversion import converted
 from vllm_ext_ascend.weights.layout import Layout, Role, StoredModule
 from vllm_ext_ascend.weights.weight import QuantizedWeight
 
@@ -46,7 +46,9 @@ class QuantizedLinearMethod(LinearMethodBase):
         params_dtype: torch.dtype,
         **extra_weight_attrs: Any,
     ) -> None:
-        module, stored_rows = self.module, _stored_rows(layer)
+        self.parts = [part.sharded(input_size_per_partition) for part in self.parts]
+        self.module = module = self.parts[0]
+        stored_rows = _stored_rows(layer)
         self._check_shapes(stored_rows, input_size)
         vision = "visual" in module.name or "vision" in module.name
         fix = "--mm-encoder-tp-mode data" if vision else "a smaller --tensor-parallel-size"
@@ -64,10 +66,10 @@ class QuantizedLinearMethod(LinearMethodBase):
             for first in itertools.accumulate(stored_rows[:-1], initial=0)
         ]
         shape = sum(self._sizes), input_size if module.reordered else self._columns
-        for leaf, parameter in parameters.add_parameters(layer, module, shape, _load).items():
+        for leaf, parameter in parameters.add_parameters(layer, module, shape, load).items():
             if module.leaves[leaf] is Role.ORDER:
                 parameter.data = torch.arange(input_size).int().repeat(len(self._sizes), 1)
-            elif not leaf.endswith(("g_idx", "shape")):
+            elif _has_rows(module, leaf):
                 # Some models' loaders rearrange the rows of a tensor as it is stored.
                 parameter.output_dim = self.layout.output_dim
 
@@ -84,8 +86,7 @@ class QuantizedLinearMethod(LinearMethodBase):
                 )
 
     def load(self, layer: Any, param: Any, tensor: torch.Tensor, shard: Any) -> None:
-        named: Any = shard if isinstance(shard, tuple) else (shard,)
-        shards = range(len(self._sizes)) if shard is None else [_QKV.get(s, s) for s in named]
+        shards = shard_indices(shard, self._sizes)
         module = self._part_of_shard[shards[0]]
         role, tensor = module.leaves[param.leaf], self.layout.convert(module, param.leaf, tensor)
         if role is Role.ORDER:
@@ -99,18 +100,28 @@ class QuantizedLinearMethod(LinearMethodBase):
             layer.weight_loader(*view, *(() if shard is None else (shard,)))
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        module, activations = self.module, self.options.activations(self.module)
+        module, loaded = self.module, self._loaded_weights(layer)
+        weights = [self._held(weight) for weight in loaded]
+        if weights[0].codes is not loaded[0].codes:
+            parameters.release(layer, module)
+        del loaded
+        self._prepare(layer, weights, str(module.scheme))
+
+    def _held(self, weight: QuantizedWeight) -> QuantizedWeight:
+        scheme = self.options.linear(weight.scheme, weight.rows, weight.columns, self._dtype)
+        return converted(weight, scheme, self._dtype)
+
+    def _prepare(self, layer: Any, weights: list[QuantizedWeight], stored: str) -> None:
         self._steps: list[tuple[kernels.Kernel, slice]] = []
         operands: list[torch.Tensor] = []
-        for weight in self._loaded_weights(layer):
-            weight = maybe_int8(weight, self._dtype, self.options)
-            matmul = kernels.Matmul.of(weight, self._dtype, activations)
+        for weight in weights:
+            matmul = kernels.Matmul.of(weight, self._dtype)
             kernel, first = kernels.select(matmul, weight.codes.device), len(operands)
             operands += kernel.prepare(weight)
             self._steps.append((kernel, slice(first, len(operands))))
-        self._names = parameters.keep_operands(layer, module, operands)
-        name = getattr(layer, "prefix", module.name)
-        report(name, module.scheme, kernel, operands, sum(self._sizes) * self._columns)
+        self._names = parameters.keep_operands(layer, self.module, operands)
+        name = getattr(layer, "prefix", self.module.name)
+        report(name, stored, kernel, operands, sum(self._sizes) * self._columns)
 
     def _loaded_weights(self, layer: Any) -> list[QuantizedWeight]:
         """Return the whole weight, or its projections if they order their columns differently."""
@@ -164,8 +175,21 @@ class ExpandedLinearMethod(QuantizedLinearMethod, UnquantizedLinearMethod):
         return functional.linear(x, layer.weight, bias)
 
 
-def _load(layer: Any, param: Any, loaded_weight: torch.Tensor, loaded_shard_id: Any = None) -> None:
+def load(layer: Any, param: Any, loaded_weight: torch.Tensor, loaded_shard_id: Any = None) -> None:
     layer.quant_method.load(layer, param, loaded_weight, loaded_shard_id)
+
+
+def shard_indices(shard: Any, sizes: Sequence[int]) -> Sequence[int]:
+    """Return the projections that a loader's shard id names. None is all of them."""
+    named: Any = shard if isinstance(shard, tuple) else (shard,)
+    return range(len(sizes)) if shard is None else [_QKV.get(name, name) for name in named]
+
+
+def _has_rows(module: StoredModule, leaf: str) -> bool:
+    role = module.leaves[leaf]
+    if role is Role.SCALES:
+        return module.block_rows < module.rows
+    return role in (Role.CODES, Role.ZEROS) or leaf in ("qzeros", "weight_zero_point")
 
 
 def _stored_rows(layer: Any) -> list[int]:

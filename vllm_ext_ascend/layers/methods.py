@@ -8,9 +8,11 @@ from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBa
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.platforms import current_platform
 
+from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.kernels.ascend.chips import chip
+from vllm_ext_ascend.layers import dense
 from vllm_ext_ascend.layers.experts.method import KernelExpertsMethod
-from vllm_ext_ascend.layers.experts.weights import ExpertWeights
+from vllm_ext_ascend.layers.experts.weights import ExpertWeights, RoundedExpertWeights
 from vllm_ext_ascend.layers.linear import ExpandedLinearMethod, QuantizedLinearMethod
 
 if TYPE_CHECKING:
@@ -21,14 +23,22 @@ def method_for(
     config: "ExtAscendConfig", layer: Any, prefix: str, ascend_options: dict[str, Any]
 ) -> QuantizeMethodBase | None:
     linear, layout, options = isinstance(layer, LinearBase), config.layout, config.options
-    if linear and (parts := config.find_parts(prefix)):
+    if linear and layout and (parts := config.find_parts(prefix)):
         kind = ExpandedLinearMethod if prefix.endswith(".kv_b_proj") else QuantizedLinearMethod
         return kind(layout, parts, options)
+    if linear and options.int8_weights and dense.is_rounded(layer, prefix):
+        return dense.RoundedLinearMethod(prefix, options)
     if isinstance(layer, RoutedExperts):
         count = layer.moe_config.num_logical_experts
-        if projections := config.inventory.find_experts(prefix, count):
+        if layout and (projections := config.inventory.find_experts(prefix, count)):
             weights = ExpertWeights(layout, projections, options, layer.ckpt_down_proj_name)
             return _experts_method(weights, layer, ascend_options)
+        if options.int8_weights:
+            if layer.moe_config.has_bias:
+                raise InputError(
+                    f'{prefix} has biases, which no kernel for int8 experts takes; drop "weights"'
+                )
+            return _experts_method(RoundedExpertWeights(prefix, options), layer, ascend_options)
     if options.on_ascend:
         return _ascends_dense_method(layer, ascend_options)
     return UnquantizedLinearMethod() if linear else None

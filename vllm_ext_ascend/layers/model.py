@@ -11,9 +11,15 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from vllm_ext_ascend.compat import wrap
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.files.loading import RESTORE, Weights, load_checked, require_all
+from vllm_ext_ascend.layers import dense
 from vllm_ext_ascend.layers.config import ExtAscendConfig
 from vllm_ext_ascend.layers.embedding import compress_embeddings
 from vllm_ext_ascend.layers.linear import QuantizedLinearMethod
+
+_CACHE_LEAVES = {
+    *("kv_scale", "prob_output_scale"),
+    *(f"{part}_{kind}" for part in "qkv" for kind in ("scale", "zero_point")),
+}
 
 
 def prepare(model: nn.Module, config: ExtAscendConfig, model_config: ModelConfig) -> None:
@@ -43,11 +49,11 @@ def check_modules(model: nn.Module, config: ExtAscendConfig) -> None:
         if not isinstance(layer, (LinearBase, nn.Linear, nn.Embedding)):
             continue
         method = getattr(layer, "quant_method", None)
-        if isinstance(method, QuantizedLinearMethod):
+        if isinstance(method, QuantizedLinearMethod) and method.parts:
             for part in method.parts:
                 if layer.bias is not None and not part.has_bias:
                     raise InputError(f"{part.name}.bias is missing; {RESTORE}")
-                if layer.bias is None and part.has_bias and not config.layout.pads_biases:
+                if layer.bias is None and part.has_bias and not method.layout.pads_biases:
                     raise InputError(f"{part.name}.bias is surplus; {RESTORE}")
         elif parts := config.find_parts(name):
             leaves = " ".join(f"--keep {part.name.rpartition('.')[2]}" for part in parts)
@@ -57,18 +63,28 @@ def check_modules(model: nn.Module, config: ExtAscendConfig) -> None:
             )
 
 
-def check_loading(model: nn.Module, complete: bool) -> None:
+def check_loading(model: nn.Module, config: ExtAscendConfig, complete: bool) -> None:
     """Check each tensor as it loads. If `complete`, the first load must fill every parameter."""
 
     def load(original: Callable[[Weights], set[str] | None], weights: Weights) -> set[str] | None:
         nonlocal complete
-        loaded = load_checked(original, weights)
+        loaded = load_checked(original, _sound(weights, config))
         if complete and loaded is not None:
             complete = False  # Later loads are updates, which may be partial.
             require_all(_tracked_parameters(model), loaded)
         return loaded
 
     wrap(model, "load_weights", load)
+
+
+def _sound(weights: Weights, config: ExtAscendConfig) -> Weights:
+    """Check scales under their stored names, and drop those of an 8-bit KV cache."""
+    for name, tensor in weights:
+        parent, _, leaf = name.rpartition(".")
+        if config.layout and (module := config.inventory.modules.get(parent)):
+            config.layout.check(module, leaf, tensor)
+        if not (config.layout and leaf in _CACHE_LEAVES):
+            yield name, tensor
 
 
 def _tracked_parameters(model: nn.Module) -> list[str]:
@@ -78,5 +94,5 @@ def _tracked_parameters(model: nn.Module) -> list[str]:
         layer = model.get_submodule(name.rpartition(".")[0])
         plain = isinstance(layer, (LinearBase, VocabParallelEmbedding))
         if (plain or not hasattr(layer, "quant_method")) and ".ascend_" not in name:
-            names += [name] if parameter.numel() else []
+            names += [name] if parameter.numel() and not name.endswith(dense.SCALE) else []
     return names

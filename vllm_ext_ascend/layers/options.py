@@ -1,17 +1,15 @@
-"""What the user asks of quantized layers, beyond what the checkpoint says."""
+"""The scheme in which a layer is held: the checkpoint's, or int8 by a setting or for the chip."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from vllm_ext_ascend.errors import InputError
-from vllm_ext_ascend.kernels import Activations
 from vllm_ext_ascend.kernels.ascend.chips import chip
 from vllm_ext_ascend.kernels.base import HALVES
 from vllm_ext_ascend.weights.fp8_int4 import INT4
-from vllm_ext_ascend.weights.layout import StoredModule
-from vllm_ext_ascend.weights.scheme import FP8, Scheme
+from vllm_ext_ascend.weights.scheme import FP8, INT8, W8A8, Inputs, Scheme, rotated
 
 VARIABLE = "EXT_ASCEND_INT8"
 _CHOICES = {"": (), "none": (), "fp8": (FP8,), "all": (FP8, INT4)}
@@ -19,26 +17,59 @@ _CHOICES = {"": (), "none": (), "fp8": (FP8,), "all": (FP8, INT4)}
 
 @dataclass(frozen=True)
 class Options:
-    """Read once in the front end, so that all workers agree."""
+    """Read once in the front end, so that all workers agree.
 
-    on_ascend: bool
-    int8_weights: str = ""  # The value of EXT_ASCEND_INT8.
+    `fp8_int4` is the value of EXT_ASCEND_INT8 for such a checkpoint, and None for any other.
+    """
+
+    device: str
+    int8_weights: bool = False
     int8_activations: bool = False
+    fp8_int4: str | None = None
 
-    def activations(self, module: StoredModule) -> Activations:
-        if module.int8_inputs:
-            return Activations.INT8
-        return Activations.INT8_IF_FASTER if self.int8_activations else Activations.FLOAT
+    @property
+    def on_ascend(self) -> bool:
+        return self.device == "npu"
 
-    def as_int8(self, scheme: Scheme, dtype: torch.dtype) -> bool:
-        """Whether a weight of `fp8_int4` is rounded again as it loads, to int8 per channel."""
-        if not self.int8_weights:  # A2 and A3 have no FP8, and would expand it for every call.
-            return self.on_ascend and scheme == FP8 and dtype in HALVES and chip() in ("A2", "A3")
-        if _CHOICES[self.int8_weights] and (dtype not in HALVES or chip() == "310P"):
-            raise InputError(
-                f"{VARIABLE} needs an Ascend A2, A3 or 950 and a 16-bit --dtype; unset it"
-            )
-        return scheme in _CHOICES[self.int8_weights]
+    def linear(self, stored: Scheme | None, rows: int, columns: int, dtype: torch.dtype) -> Scheme:
+        """`stored` is None for a dense layer. The sizes are those of one rank's share."""
+        if stored and not self._converts(stored, dtype, experts=False):
+            return self._as_stored(stored)
+        return INT8 if self._chip() == "310P" else rotated(W8A8, rows, columns)
+
+    def experts(self, stored: Scheme | None, rows: int, columns: int, dtype: torch.dtype) -> Scheme:
+        if stored and not self._converts(stored, dtype, experts=True):
+            return self._as_stored(stored)
+        # vLLM fuses an expert's two matmuls on a GPU, so nothing can rotate the second's inputs.
+        return INT8 if self.device == "cuda" else rotated(W8A8, rows, columns)
+
+    def table(self, dtype: torch.dtype) -> Scheme:
+        """For an FP8 embedding that is the output layer too. A lookup needs it unrotated."""
+        converts = self.on_ascend and self._converts(FP8, dtype, experts=False)
+        return self._as_stored(INT8 if converts else FP8)
+
+    def _as_stored(self, stored: Scheme) -> Scheme:
+        allowed = self.int8_activations and stored.inputs is Inputs.FLOAT
+        return replace(stored, inputs=Inputs.INT8_IF_FASTER) if allowed else stored
+
+    def _chip(self) -> str | None:
+        return chip() if self.on_ascend else None
+
+    def _converts(self, stored: Scheme, dtype: torch.dtype, experts: bool) -> bool:
+        if self.int8_weights:
+            return True
+        if self.fp8_int4:
+            if _CHOICES[self.fp8_int4] and (dtype not in HALVES or self._chip() == "310P"):
+                raise InputError(
+                    f"{VARIABLE} needs an Ascend A2, A3 or 950 and a 16-bit --dtype; unset it"
+                )
+            return stored in _CHOICES[self.fp8_int4]
+        if not self.on_ascend:
+            return experts and stored.floating and self.device == "cuda"
+        if self.fp8_int4 is not None:  # Neither of its schemes has a fast kernel on A2 and A3.
+            return dtype in HALVES and self._chip() in ("A2", "A3")
+        # The one floating-point scheme that an NPU multiplies as it is stored.
+        return stored.floating and (experts or (self._chip(), stored) != ("950", FP8))
 
 
 def requested_int8(on_ascend: bool) -> str:

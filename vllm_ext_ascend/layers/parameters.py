@@ -15,7 +15,7 @@ from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.weights.layout import Role, StoredModule
 from vllm_ext_ascend.weights.weight import QuantizedWeight
 
-_SCALE_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+SCALE_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 FIELDS = (Role.CODES, Role.SCALES, Role.ZEROS)
 
 
@@ -29,10 +29,11 @@ def add_parameters(
     """Add one for each leaf, for weights of `shape`. `loader` takes the layer first."""
     *outer, columns = shape
     scheme = module.scheme
-    signed = scheme.bits == 8 and not scheme.fp8
+    signed = scheme.bits == 8 and not scheme.floating
     forms = {
         Role.CODES: ((*outer, columns * scheme.bits // 8), torch.int8 if signed else torch.uint8),
-        Role.SCALES: ((*outer, scheme.groups(columns)), _SCALE_DTYPES[module.scale_dtype]),
+        Role.SCALES: ((*outer, scheme.groups(columns)), SCALE_DTYPES[module.scale_dtype]),
+        Role.FACTOR: ((*outer, 1), torch.float32),
         Role.ZEROS: ((*outer, scheme.groups(columns)), torch.int8),
     }
     added = {}
@@ -46,11 +47,12 @@ def add_parameters(
 
 
 def is_split_by_columns(module: StoredModule, leaf: str) -> bool:
-    return module.leaves[leaf] is Role.CODES or module.scheme.group is not None
+    role = module.leaves[leaf]
+    return role is Role.CODES or (module.scheme.group is not None and role is not Role.FACTOR)
 
 
 def check_groups_are_whole(module: StoredModule, columns: int, fix: str) -> None:
-    unit = module.scheme.group or 8 // module.scheme.bits
+    unit = max(module.scheme.group or 1, 8 // module.scheme.bits)
     if columns % unit:
         raise InputError(
             f"{module} would have {columns} columns on each rank, which splits an "
@@ -77,8 +79,18 @@ def destination(
 
 def loaded_weight(layer: nn.Module, module: StoredModule, prefix: str = "") -> QuantizedWeight:
     roles = [role for role in FIELDS if role in module.leaves.values()]
-    tensors = (getattr(layer, prefix + module.leaf(role)).data for role in roles)
-    return QuantizedWeight(module.scheme, *tensors)
+    codes, scales, *zeros = (getattr(layer, prefix + module.leaf(role)).data for role in roles)
+    if Role.FACTOR in module.leaves.values():
+        scales = scales.float() * getattr(layer, prefix + module.leaf(Role.FACTOR)).data
+    return QuantizedWeight(module.scheme, codes, scales, *zeros)
+
+
+def release(layer: nn.Module, module: StoredModule, prefix: str = "") -> None:
+    """Free the loaded tensors once they are converted, before a kernel makes its own copy."""
+    for leaf, role in module.leaves.items():
+        if role in (*FIELDS, Role.FACTOR):
+            parameter = getattr(layer, prefix + leaf)
+            parameter.data = parameter.data.new_empty(0)
 
 
 def keep_operands(

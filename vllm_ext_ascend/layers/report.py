@@ -9,16 +9,16 @@ from vllm.config import get_current_vllm_config_or_none
 
 from vllm_ext_ascend.kernels import Kernel
 from vllm_ext_ascend.logs import logger
-from vllm_ext_ascend.weights.scheme import Scheme
 
 
 def report(
-    name: str, stored: Scheme, kernel: Kernel, held: Sequence[torch.Tensor], weights: int
+    name: str, stored: str, kernel: Kernel, held: Sequence[torch.Tensor], weights: int
 ) -> None:
     """`held` are the tensors in which the layer `name` holds this many `weights`."""
     matmul = kernel.matmul
     share = sum(tensor.nbytes for tensor in held) / (weights * matmul.dtype.itemsize)
-    scheme = str(stored) if stored == matmul.scheme else f"{stored} rounded to {matmul.scheme}"
+    kept = stored in (str(matmul.scheme), str(matmul.scheme.weights))
+    scheme = str(matmul.scheme) if kept else f"{stored} rounded to {matmul.scheme}"
     kind = re.sub(r"^.*\.\d+\.", "", name)
     _log_once(f"{kind}: {scheme} on the {kernel.label} kernel, {share:.3f} of its dense bytes")
     # A graph that was compiled for other kernels has other operands.

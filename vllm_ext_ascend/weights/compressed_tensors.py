@@ -1,12 +1,14 @@
-"""The integer layouts of compressed-tensors: `pack-quantized` and `int-quantized`."""
+"""The layouts of compressed-tensors: int4 and int8, FP8, NVFP4 and MXFP4."""
 
 import contextlib
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.files.shards import FLOATS, Header
+from vllm_ext_ascend.weights import floats
 from vllm_ext_ascend.weights.layout import (
     REDO,
     REQUANTIZE,
@@ -18,12 +20,12 @@ from vllm_ext_ascend.weights.layout import (
     column_order,
     fitted_scheme,
     need,
+    unused,
 )
+from vllm_ext_ascend.weights.scheme import Inputs
 
 if TYPE_CHECKING:
     import torch
-
-_STOCK = f"serve it without this plugin's quantization, or {REQUANTIZE}"
 
 
 class _Group(NamedTuple):
@@ -36,14 +38,23 @@ class _Group(NamedTuple):
     int8_inputs: bool
 
 
+class _FloatGroup(NamedTuple):
+    """FP4's `block` is one row of 16 or 32."""
+
+    bits: int
+    block: tuple[int, int] | None
+
+
 class CompressedTensors(Layout):
     method = "compressed-tensors"
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         sparse = (config.get("sparsity_config") or {}).get("format", "dense") != "dense"
-        for key in ("kv_cache_scheme", "transform_config", *["sparsity_config"] * sparse):
+        for key in ("transform_config", *["sparsity_config"] * sparse):
             if config.get(key):
-                raise InputError(f"quantization_config has a {key}, which is not read; {_STOCK}")
+                raise InputError(
+                    f"quantization_config has a {key}, which is not read; {REQUANTIZE}"
+                )
         self._targets = {
             target: _read_group(f"quantization_config's {name}", group)
             for name, group in (config.get("config_groups") or {}).items()
@@ -53,7 +64,7 @@ class CompressedTensors(Layout):
 
     def marks_module(self, leaf: str, header: Header) -> bool:
         packed = leaf in ("weight_packed", "weight_scale", "weight_shape", "weight_zero_point")
-        return packed or (leaf == "weight" and header.dtype == "I8")
+        return packed or (leaf == "weight" and header.dtype in ("I8", "F8_E4M3"))
 
     def read_module(self, name: str, headers: Headers) -> StoredModule:
         """Where several targets match, writers differ on which wins, so the tensors decide."""
@@ -66,7 +77,12 @@ class CompressedTensors(Layout):
                     return self._read(name, headers, other)
             raise
 
-    def _read(self, name: str, headers: Headers, settings: _Group) -> StoredModule:
+    def _read(self, name: str, headers: Headers, settings: _Group | _FloatGroup) -> StoredModule:
+        if isinstance(settings, _FloatGroup):
+            if settings.bits == 8:
+                return floats.read_fp8(name, headers, "weight_scale", settings.block)
+            factor = "weight_global_scale" if settings.block == (1, 16) else None
+            return floats.read_fp4(name, headers, "weight_packed", factor)
         bits, group, zeros, reordered, int8_inputs = settings
         if f"{name}.weight" in headers and bits == 8:
             rows, columns = need(headers, f"{name}.weight", ["I8"]).shape
@@ -91,12 +107,12 @@ class CompressedTensors(Layout):
             leaves["weight_g_idx"] = Role.ORDER if scheme.group else Role.NONE
         if f"{name}.weight_shape" in headers:
             leaves["weight_shape"] = Role.NONE
+        leaves |= unused(name, headers)
         bias = f"{name}.bias" in headers
-        return StoredModule(
-            name, scheme, rows, columns, scales.dtype, bias, leaves, group, int8_inputs
-        )
+        scheme = replace(scheme, inputs=Inputs.INT8) if int8_inputs else scheme
+        return StoredModule(name, scheme, rows, columns, scales.dtype, bias, leaves, group)
 
-    def _groups_of(self, name: str) -> list[_Group]:
+    def _groups_of(self, name: str) -> list[_Group | _FloatGroup]:
         """As in compressed-tensors, a name comes before a pattern, and a pattern before a class."""
         patterns = (target for target in self._patterns if re.match(target[3:], name))
         targets = (name, *patterns, "Linear", "Embedding")
@@ -109,6 +125,9 @@ class CompressedTensors(Layout):
     def decode(self, module: StoredModule, leaf: str, tensor: "torch.Tensor") -> "torch.Tensor":
         from vllm_ext_ascend.weights.packing import codes_of_words, values_of_words
 
+        if module.scheme.floating:
+            tensor = floats.decode(module, leaf, tensor)
+            return 1 / tensor if leaf == "weight_global_scale" else tensor
         if leaf == "weight_packed":
             return codes_of_words(tensor, module.scheme.bits)
         if leaf == "weight_g_idx":
@@ -124,21 +143,41 @@ class CompressedTensors(Layout):
         return tensor.expand(module.rows, 1) if whole else tensor
 
 
-def _read_group(source: str, group: Mapping[str, Any]) -> _Group:
+def _read_group(source: str, group: Mapping[str, Any]) -> _Group | _FloatGroup:
     weights, inputs = group.get("weights") or {}, group.get("input_activations")
     size = weights.get("group_size")
     strategy = weights.get("strategy") or ("group" if size not in (None, -1) else "channel")
-    if (kind := weights.get("type", "int")) != "int":
-        raise InputError(f"{source} has {kind} weights, but only integers are read; {_STOCK}")
+    if weights.get("type", "int") != "int":
+        return _read_float_group(source, weights, strategy)
     if strategy not in ("group", "channel", "tensor"):
-        raise InputError(f"{source} has the strategy {strategy}, which no kernel takes; {_STOCK}")
+        raise InputError(
+            f"{source} has the strategy {strategy}, which no kernel takes; {REQUANTIZE}"
+        )
     bits, size = weights.get("num_bits", 8), size if strategy == "group" and size != -1 else None
     check_scheme(source, bits, size)
     if inputs:
-        stated = bits, inputs.get("num_bits", 8), inputs.get("type", "int"), inputs.get("dynamic")
-        if stated != (8, 8, "int", True):
+        stated = bits, inputs.get("num_bits", 8), inputs.get("type", "int")
+        if stated != (8, 8, "int"):
             raise InputError(
-                f"{source} quantizes activations, which is read only as dynamic W8A8; {_STOCK}"
+                f"{source} quantizes activations, which for integer weights is read only as W8A8; "
+                f"{REQUANTIZE}"
             )
     reordered = weights.get("actorder") in ("group", "dynamic", True)
     return _Group(bits, size, not weights.get("symmetric", True), reordered, bool(inputs))
+
+
+def _read_float_group(source: str, weights: Mapping[str, Any], strategy: str) -> _FloatGroup:
+    """Their inputs' rounding is not followed: a kernel takes inputs as it does best."""
+    bits, size = weights.get("num_bits", 8), weights.get("block_structure")
+    if strategy in ("group", "tensor_group"):
+        size = [1, weights.get("group_size")]
+    whole = strategy in ("channel", "tensor")
+    block = None if whole else floats.block_size(f"the block of {source}", size or ())
+    if weights["type"] != "float" or not (
+        bits == 8 or (bits, size) in ((4, [1, 16]), (4, [1, 32]))
+    ):
+        raise InputError(
+            f"{source} has {bits}-bit {weights['type']} weights by {strategy}, but FP8, NVFP4 and "
+            f"MXFP4 are read; {REQUANTIZE}"
+        )
+    return _FloatGroup(bits, block)

@@ -7,7 +7,7 @@ import enum
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from vllm_ext_ascend.errors import InputError
@@ -28,6 +28,7 @@ class Role(enum.Enum):
     CODES = "codes"
     SCALES = "scales"
     ZEROS = "zeros"
+    FACTOR = "factor"  # One number that multiplies all the scales.
     ORDER = "order"  # The columns, listed group by group.
     NONE = "none"  # It is only checked.
 
@@ -37,7 +38,7 @@ class StoredModule:
     """A quantized module, under the checkpoint's name for it. `leaves` are its tensors.
 
     `stored_group` is the file's group. If that leaves a short last group, the scheme has a smaller
-    one that divides the columns, and scales are repeated.
+    one that divides the columns, and scales are repeated. So are those that `block_rows` share.
     """
 
     name: str
@@ -48,7 +49,7 @@ class StoredModule:
     has_bias: bool
     leaves: Mapping[str, Role] = field(hash=False)
     stored_group: int | None = None
-    int8_inputs: bool = False
+    block_rows: int = 1
 
     @property
     def reordered(self) -> bool:
@@ -60,8 +61,16 @@ class StoredModule:
     def __str__(self) -> str:
         return f"{self.name}.{self.leaf(Role.CODES)}"
 
+    def sharded(self, columns: int) -> "StoredModule":
+        """Return it for ranks of this many columns, whose edges may cut a floating-point block."""
+        if not (self.scheme.floating and self.scheme.group):
+            return self
+        return replace(
+            self, scheme=replace(self.scheme, group=math.gcd(self.scheme.group, columns))
+        )
+
     def fuses_with(self, other: "StoredModule") -> bool:
-        kept = ("scheme", "leaves", "stored_group", "int8_inputs")
+        kept = ("scheme", "leaves", "stored_group")
         return all(getattr(self, key) == getattr(other, key) for key in kept)
 
 
@@ -88,6 +97,14 @@ class Layout(ABC):
     def decode(self, module: StoredModule, leaf: str, tensor: "torch.Tensor") -> "torch.Tensor":
         """Return the tensor as `QuantizedWeight` holds it, with the file's groups."""
 
+    def check(self, module: StoredModule, leaf: str, tensor: "torch.Tensor") -> None:
+        """Refuse scales that no writer of floating-point codes gives."""
+        role = module.leaves.get(leaf)
+        if module.scheme.floating and role in (Role.SCALES, Role.FACTOR):
+            least, most = self.decode(module, leaf, tensor).float().aminmax()
+            if not (least >= 0 and 0 < most < math.inf):
+                raise InputError(f"{module.name}.{leaf} is negative, zero or not finite; {REDO}")
+
     def read(self, headers: Headers) -> dict[str, StoredModule]:
         """Return the quantized modules by name, having checked each one's tensors."""
         parts = ((*name.rpartition(".")[::2], header) for name, header in headers.items())
@@ -103,11 +120,21 @@ class Layout(ABC):
                 raise InputError(
                     f"{name}.bias is {bias}, but {module} has {module.rows} rows; {REDO}"
                 )
+        owned = {f"{name}.{leaf}" for name, module in modules.items() for leaf in module.leaves}
+        for name, header in headers.items():
+            # A dense parameter would take such codes for values.
+            if header.dtype.startswith("F8") and name not in owned:
+                raise InputError(
+                    f"{name} is {header}, but only a module's `weight` with its scales is read, "
+                    f"and experts one by one; {REQUANTIZE}"
+                )
         return modules
 
     def convert(self, module: StoredModule, leaf: str, tensor: "torch.Tensor") -> "torch.Tensor":
         """Return what a stored tensor's role calls for."""
         tensor, group = self.decode(module, leaf, tensor), module.scheme.group
+        if module.leaves[leaf] is Role.SCALES and module.block_rows > 1:
+            tensor = tensor.repeat_interleave(module.block_rows, dim=0)[: module.rows]
         if module.leaves[leaf] in (Role.SCALES, Role.ZEROS) and group and module.stored_group:
             tensor = tensor.repeat_interleave(module.stored_group // group, dim=1)
             return tensor[:, : module.columns // group]
@@ -147,6 +174,12 @@ def need(
         wanted = f"{' or '.join(dtypes)} {shapes[0] if shapes else 'in two dimensions'}"
         raise InputError(f"{name} is {header}, but {why or 'its layout'} needs {wanted}; {REDO}")
     return header
+
+
+def unused(name: str, headers: Headers) -> dict[str, Role]:
+    """Return a module's leaves for rounding inputs by fixed scales. Kernels find their own."""
+    leaves = ("input_scale", "input_global_scale", "input_zero_point", "activation_scale")
+    return {leaf: Role.NONE for leaf in leaves if f"{name}.{leaf}" in headers}
 
 
 def column_order(module: StoredModule, leaf: str, groups: "torch.Tensor") -> "torch.Tensor":

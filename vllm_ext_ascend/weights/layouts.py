@@ -4,19 +4,24 @@ from collections.abc import Mapping
 from typing import Any
 
 from vllm_ext_ascend.errors import InputError
+from vllm_ext_ascend.weights.auto_round import AutoRound
 from vllm_ext_ascend.weights.awq import Awq
 from vllm_ext_ascend.weights.compressed_tensors import CompressedTensors
+from vllm_ext_ascend.weights.fp8 import Fp8
 from vllm_ext_ascend.weights.fp8_int4 import Fp8Int4
 from vllm_ext_ascend.weights.gptq import Gptq
 from vllm_ext_ascend.weights.layout import Layout
+from vllm_ext_ascend.weights.modelopt import ModelOpt
 
-_ALL: tuple[type[Layout], ...] = (Awq, CompressedTensors, Fp8Int4, Gptq)
+_ALL: tuple[type[Layout], ...] = (AutoRound, Awq, CompressedTensors, Fp8, Fp8Int4, Gptq, ModelOpt)
 LAYOUTS = {layout.method: layout for layout in _ALL}
+_SPELLINGS = {"compressed_tensors": "compressed-tensors", "modelopt_fp4": "modelopt"}
 
 
 def method_of(config: Mapping[str, Any]) -> str:
     """Return a `quantization_config`'s method, spelt as in `LAYOUTS`."""
-    return str(config.get("quant_method")).lower().replace("compressed_", "compressed-")
+    method = str(config.get("quant_method") or (config.get("producer") or {}).get("name")).lower()
+    return _SPELLINGS.get(method, method)
 
 
 def layout_of(config: Mapping[str, Any]) -> Layout:

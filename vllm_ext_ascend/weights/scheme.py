@@ -1,32 +1,77 @@
-"""How a weight is quantized. It needs no torch, so that commands can check a model quickly."""
+"""How a layer is quantized. It needs no torch, so that commands can check a model quickly."""
 
-from dataclasses import dataclass
+import enum
+from dataclasses import dataclass, replace
 
 BITS = (4, 8)
 GROUPS = (16, 32, 64, 128)
+ROTATIONS = (16, 32, 64, 128, 256, 512, 1024)
+
+
+class Inputs(enum.Enum):
+    """Whether a kernel may round a layer's inputs. An exact result is always acceptable."""
+
+    FLOAT = "float"
+    INT8_IF_FASTER = "int8 where faster"  # The `activations` setting.
+    INT8 = "int8"
 
 
 @dataclass(frozen=True)
 class Scheme:
-    """`group` is the number of columns that share a scale, or None for one scale a row.
+    """A layer's weights, its inputs, and the rotation of both.
 
-    Integer schemes have any of `BITS` and `GROUPS`, and a group divides the columns. FP8 has 8
-    bits, no groups and no zero points.
+    `group` is the number of columns that share a scale, and divides the columns. None is one scale
+    a row. Integer codes have any of `BITS` and `GROUPS`. `floating` codes are FP8 (e4m3) or FP4
+    (e2m1), in groups of any size and with no zero points. `rotation` is one of `ROTATIONS`: the
+    width of the blocks in which inputs are rotated before they meet the codes.
     """
 
     bits: int
     group: int | None = None
     zero_points: bool = False
-    fp8: bool = False
+    floating: bool = False
+    inputs: Inputs = Inputs.FLOAT
+    rotation: int | None = None
 
     def __str__(self) -> str:
-        codes = "FP8" if self.fp8 else f"int{self.bits}"
+        codes = f"{'FP' if self.floating else 'int'}{self.bits}"
         scales = f"g{self.group}" if self.group else "per channel"
-        return f"{codes} {scales}{' with zero points' * self.zero_points}"
+        parts = [f"{codes} {scales}{' with zero points' * self.zero_points}"]
+        if self.inputs is not Inputs.FLOAT:
+            parts.append(self.inputs.value.replace("int8", "int8 inputs"))
+        if self.rotation:
+            parts.append(f"rotated in blocks of {self.rotation}")
+        return ", ".join(parts)
+
+    @property
+    def fp8(self) -> bool:
+        return self.floating and self.bits == 8
+
+    @property
+    def weights(self) -> "Scheme":
+        """The codes and scales alone."""
+        return replace(self, inputs=Inputs.FLOAT, rotation=None)
+
+    @property
+    def unrotated(self) -> "Scheme":
+        return replace(self, rotation=None)
 
     def groups(self, columns: int) -> int:
         return columns // self.group if self.group else 1
 
 
-FP8 = Scheme(8, fp8=True)
+FP8 = Scheme(8, floating=True)
 INT8 = Scheme(8)
+W8A8 = Scheme(8, inputs=Inputs.INT8)
+
+
+def rotated(scheme: Scheme, rows: int, columns: int) -> Scheme:
+    """Return a scheme with the rotation that suits one rank's share of a layer.
+
+    A wider block spreads an outlier further. It costs its width in 16-bit multiply-adds for each
+    input, where the layer costs `rows` in 8 bits, so a narrow layer gets a narrow block. Columns
+    that no block divides keep exact inputs, since outliers spoil unrotated int8 ones.
+    """
+    widest = max(rows // 4, 128)
+    fitting = [block for block in ROTATIONS if block <= widest and not columns % block]
+    return replace(scheme, rotation=fitting[-1]) if fitting else scheme.weights

@@ -1,14 +1,13 @@
 """A quantized matrix as a value. Every layout converts to it, and every kernel starts from it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch.nn import functional
 
 from vllm_ext_ascend.weights.packing import codes_of_values, nibble_values, unpack_nibbles
-from vllm_ext_ascend.weights.scheme import INT8, Scheme
-
-_ROUNDED_AT_ONCE = 2**24
+from vllm_ext_ascend.weights.rotation import rotate
+from vllm_ext_ascend.weights.scheme import Scheme
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,8 +19,11 @@ class QuantizedWeight:
     | `codes`, int4 | uint8 (N, K/2): two's complement, the even column in the low nibble |
     | `codes`, int8 | int8 (N, K) |
     | `codes`, FP8 | uint8 (N, K): the bytes of float8_e4m3fn, for which most NPUs have no type |
+    | `codes`, FP4 | uint8 (N, K/2): e2m1 with its sign on top, the even column in the low nibble |
     | `scales` | BF16, fp16 or fp32 (N, groups), of any sign; one group is one scale a row |
     | `zeros` | int8 (N, groups), signed like the codes, if the scheme has zero points |
+
+    If the scheme has a rotation, those values are for rotated inputs.
     """
 
     scheme: Scheme
@@ -46,19 +48,26 @@ class QuantizedWeight:
         zeros = None if self.zeros is None else self.zeros.to(device)
         return QuantizedWeight(self.scheme, self.codes.to(device), self.scales.to(device), zeros)
 
+    def under(self, scheme: Scheme) -> "QuantizedWeight":
+        """Return the same tensors, for other inputs."""
+        return replace(self, scheme=scheme)
+
     def code_values(self) -> torch.Tensor:
-        """Return one number a weight: int8 for integer codes, and float32 for FP8."""
-        if self.scheme.fp8:
-            return decode_e4m3(self.codes)
+        """Return one number a weight: int8 for integer codes, and float32 for floating ones."""
+        if self.scheme.floating:
+            return (decode_e4m3 if self.scheme.fp8 else decode_e2m1)(self.codes)
         return unpack_nibbles(self.codes) if self.scheme.bits == 4 else self.codes
 
     def dequantize(self) -> torch.Tensor:
-        """Return the matrix in float32."""
-        values = nibble_values(self.codes) if self.scheme.bits == 4 else self.code_values()
+        """Return the matrix in float32, for inputs that are not rotated."""
+        scheme = self.scheme
+        int4 = scheme.bits == 4 and not scheme.floating
+        values = nibble_values(self.codes) if int4 else self.code_values()
         values = values.float().unflatten(-1, (self.scales.shape[-1], -1))
         if self.zeros is not None:
             values = values - self.zeros.float().unsqueeze(-1)
-        return (values * widen(self.scales).unsqueeze(-1)).flatten(-2)
+        values = (values * widen(self.scales).unsqueeze(-1)).flatten(-2)
+        return rotate(values, scheme.rotation) if scheme.rotation else values
 
     def lookup(self, ids: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         """Return the rows that `ids` name, of a table with no zero points."""
@@ -72,36 +81,6 @@ class QuantizedWeight:
         codes = codes_of_values(self.code_values().index_select(-1, order), self.scheme.bits)
         zeros = None if self.zeros is None else self.zeros[..., groups].contiguous()
         return QuantizedWeight(self.scheme, codes, self.scales[..., groups].contiguous(), zeros)
-
-    def to_int8(self, scale_dtype: torch.dtype) -> "QuantizedWeight":
-        """Round the values again, to int8 with one scale a row."""
-        step = max(_ROUNDED_AT_ONCE // self.columns, 1)
-        blocks = [self[row : row + step]._int8(scale_dtype) for row in range(0, self.rows, step)]
-        codes, scales = zip(*blocks, strict=True)
-        return QuantizedWeight(INT8, torch.cat(codes), torch.cat(scales))
-
-    def _int8(self, scale_dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
-        dense = self.dequantize()
-        finest = dense.abs().amax(1, keepdim=True) / 127
-        codes, scales, error = _round_rows(dense, finest, scale_dtype)
-        if self.scheme.fp8:
-            # FP8's own scale times a power of two is coarser, but exact from 8 steps up.
-            own = widen(self.scales).abs().clamp(torch.finfo(torch.float32).tiny)
-            aligned = own * (finest / own).log2().ceil().exp2()
-            other_codes, other_scales, other_error = _round_rows(dense, aligned, scale_dtype)
-            better = other_error < error
-            codes, scales = other_codes.where(better, codes), other_scales.where(better, scales)
-        return codes.to(torch.int8), scales.to(scale_dtype)
-
-
-def _round_rows(
-    dense: torch.Tensor, scales: torch.Tensor, scale_dtype: torch.dtype
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Return int8's codes, the scales as stored, and each row's squared error, all in float32."""
-    # A scale that float16 holds as a subnormal would lose its precision, or become zero.
-    scales = scales.clamp(torch.finfo(scale_dtype).tiny).to(scale_dtype).float()
-    codes = (dense / scales).round_().clamp_(-127, 127)
-    return codes, scales, (codes * scales).sub_(dense).square_().sum(1, keepdim=True)
 
 
 def widen(scales: torch.Tensor) -> torch.Tensor:
@@ -119,3 +98,11 @@ def decode_e4m3(codes: torch.Tensor) -> torch.Tensor:
     normal = (magnitude * 2**20 + 120 * 2**23).view(torch.float32)
     value = torch.where(magnitude < 8, magnitude.float() * 2**-9, normal)
     return torch.where(code < 0x80, value, -value)
+
+
+def decode_e2m1(packed: torch.Tensor) -> torch.Tensor:
+    """Return the float32 values of FP4 nibbles: 0 to 2 in halves, then 3, 4 and 6."""
+    code = nibble_values(packed).float()  # Two's complement, so the sign is already on top.
+    magnitude = torch.where(code < 0, code + 8, code)
+    value = torch.maximum(magnitude / 2, torch.maximum(magnitude - 2, magnitude * 2 - 8))
+    return torch.where(code < 0, -value, value)

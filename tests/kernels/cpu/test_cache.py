@@ -7,11 +7,11 @@ import tempfile
 import pytest
 import torch
 
-from vllm_ext_ascend.kernels.base import Activations, Matmul
+from vllm_ext_ascend.kernels.base import Matmul
 from vllm_ext_ascend.kernels.cpu import build, tuning
 from vllm_ext_ascend.kernels.cpu.kernel import CpuKernel
 from vllm_ext_ascend.kernels.cpu.library import Variant, load
-from vllm_ext_ascend.weights.scheme import Scheme
+from vllm_ext_ascend.weights.scheme import Inputs, Scheme
 
 CPU = torch.device("cpu")
 DAMAGE = {
@@ -117,9 +117,9 @@ def races(home, monkeypatch):
     return counts
 
 
-def start(rows=8, activations=Activations.FLOAT):
+def start(rows=8, inputs=Inputs.FLOAT):
     tuning._choose.cache_clear()  # As in a new process.
-    matmul = Matmul(Scheme(4, 32), rows, 64, torch.bfloat16, torch.float16, activations)
+    matmul = Matmul(Scheme(4, 32, inputs=inputs), rows, 64, torch.bfloat16, torch.float16)
     return CpuKernel(matmul, CPU)
 
 
@@ -136,7 +136,7 @@ def test_the_fastest_variant_is_chosen_once_for_all_shapes(races):
 
 def test_inputs_are_rounded_only_when_asked(races):
     assert not start().rounds_inputs(512)
-    asked = start(activations=Activations.INT8_IF_FASTER)
+    asked = start(inputs=Inputs.INT8_IF_FASTER)
     assert asked.rounds_inputs(512) == (Variant.PANEL_INT8 in load().variants)
 
 

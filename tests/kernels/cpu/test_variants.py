@@ -4,16 +4,17 @@ import ctypes
 import itertools
 import mmap
 import platform
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
-from vllm_ext_ascend.kernels.base import FLOATS, Activations, Matmul
+from vllm_ext_ascend.kernels.base import FLOATS, Matmul
 from vllm_ext_ascend.kernels.cpu.build import NATIVE
 from vllm_ext_ascend.kernels.cpu.library import NativeMatmul, Variant, load
 from vllm_ext_ascend.kernels.cpu.tuning import candidates
-from vllm_ext_ascend.weights.scheme import FP8, GROUPS, Scheme
+from vllm_ext_ascend.weights.scheme import FP8, GROUPS, Inputs, Scheme
 
 AVX2 = ("-mavx2", "-mfma", "-mf16c")
 # The flags of each target, and what /proc/cpuinfo must list for it to run.
@@ -58,7 +59,7 @@ def random_weight(scheme, rows, columns, scale_dtype):
 
 
 def matmuls(library, scheme, matrix, dtype, scale_dtype):
-    matmul = Matmul(scheme, *matrix.shape, dtype, scale_dtype, Activations.INT8)
+    matmul = Matmul(replace(scheme, inputs=Inputs.INT8), *matrix.shape, dtype, scale_dtype)
     return [(NativeMatmul(library, matmul), variant) for variant in candidates(library, matmul)]
 
 

@@ -7,14 +7,22 @@ import torch
 
 from vllm_ext_ascend.kernels.ascend.chips import chip
 from vllm_ext_ascend.kernels.ascend.expanded import Expanded
-from vllm_ext_ascend.kernels.ascend.grouped import Grouped
+from vllm_ext_ascend.kernels.ascend.grouped import Grouped, GroupedApart
 from vllm_ext_ascend.kernels.ascend.paired import Paired
-from vllm_ext_ascend.kernels.ascend.quant import GroupedQuant, Quant
+from vllm_ext_ascend.kernels.ascend.quant import (
+    GroupedDequant,
+    GroupedQuant,
+    GroupedRotateQuant,
+    Quant,
+    QuantIfFaster,
+    RotateQuant,
+)
 from vllm_ext_ascend.kernels.ascend.weight_quant import PerChannel, PerGroup
 from vllm_ext_ascend.kernels.base import Kernel
 
 
 def kernels(device: torch.device) -> list[type[Kernel]]:
     if chip() == "310P":
-        return [PerChannel, Expanded]
-    return [Quant, PerChannel, PerGroup, GroupedQuant, Grouped, Paired, Expanded]
+        return [PerChannel, GroupedDequant, Expanded]
+    rounding: list[type[Kernel]] = [RotateQuant, Quant, GroupedRotateQuant, GroupedQuant]
+    return [*rounding, QuantIfFaster, PerChannel, PerGroup, Grouped, GroupedApart, Paired, Expanded]

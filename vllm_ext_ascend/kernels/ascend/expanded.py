@@ -16,7 +16,7 @@ class Expanded(BlockedKernel):
 
     @classmethod
     def takes(cls, matmul: Matmul, device: torch.device) -> bool:
-        return matmul.dtype in HALVES
+        return matmul.dtype in HALVES and (matmul.scheme.fp8 or not matmul.scheme.floating)
 
     @classmethod
     def takes_experts(cls, matmul: Matmul, device: torch.device) -> bool:

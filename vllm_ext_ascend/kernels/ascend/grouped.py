@@ -14,7 +14,7 @@ from vllm_ext_ascend.kernels.ascend.operands import (
     trimmed,
     vendor_bias,
 )
-from vllm_ext_ascend.kernels.base import Matmul, Operands
+from vllm_ext_ascend.kernels.base import Matmul, Operands, stack_each
 from vllm_ext_ascend.weights.weight import QuantizedWeight
 
 
@@ -36,7 +36,7 @@ class Grouped(VendorKernel):
     @classmethod
     def takes(cls, matmul: Matmul, device: torch.device) -> bool:
         scheme = matmul.scheme
-        if scheme.fp8 or (scheme.group == 16 and chip() == "950"):
+        if scheme.floating or (scheme.group == 16 and chip() == "950"):
             return False
         return cls.fits(matmul) and matmul.columns * (1 + _splits(matmul)) <= LONGEST
 
@@ -45,17 +45,19 @@ class Grouped(VendorKernel):
         return Grouped.takes(matmul, device) and matmul.rows <= LONGEST // 64 * 64
 
     def prepare_block(self, weight: QuantizedWeight) -> Operands:
-        return self._stack([weight])
+        return self._with_offsets([tensor[None].contiguous() for tensor in self._lay_out(weight)])
 
     def prepare_experts(self, stacked: QuantizedWeight) -> Operands:
-        return self._stack([stacked[expert] for expert in range(len(stacked.codes))])
+        return self._with_offsets(stack_each(self._lay_out, stacked))
 
-    def _stack(self, weights: Sequence[QuantizedWeight]) -> Operands:
-        operands = [torch.stack(part) for part in zip(*map(self._lay_out, weights), strict=True)]
-        if len(operands) == 2:  # The operator needs offsets even so. All layers share these zeros.
-            scales = operands[1]
-            operands.append(self._no_offsets.setdefault(scales.shape, torch.zeros_like(scales)))
-        return operands
+    def _with_offsets(self, operands: list[torch.Tensor]) -> Operands:
+        """The operator needs offsets even where there are none."""
+        return operands if len(operands) > 2 else [*operands, self._zeros_like(operands[1])]
+
+    def _zeros_like(self, scales: torch.Tensor) -> torch.Tensor:
+        """All layers share them. They are cleared anew, since level-2 sleep discards them."""
+        with torch.inference_mode():
+            return self._no_offsets.setdefault(scales.shape, torch.empty_like(scales)).zero_()
 
     def _lay_out(self, weight: QuantizedWeight) -> Operands:
         weight = padded(weight, 8)
@@ -110,6 +112,38 @@ class Grouped(VendorKernel):
 
     def token_counts(self) -> Sequence[int]:
         return 1, 130  # Beyond 64 tokens an expert, int8 leaves its MSD template.
+
+
+class GroupedApart(Grouped):
+    """For experts with an offset for each group, which CANN reads but does not document.
+
+    The operator gets zeros. The offsets' share is a dense product with each group's mean input.
+    """
+
+    name = "grouped, offsets apart"
+
+    @classmethod
+    def takes(cls, matmul: Matmul, device: torch.device) -> bool:
+        return False
+
+    @classmethod
+    def takes_experts(cls, matmul: Matmul, device: torch.device) -> bool:
+        offsets = _splits(matmul) or (matmul.scheme.zero_points and bool(matmul.scheme.group))
+        return offsets and super().takes_experts(matmul, device)
+
+    def prepare_experts(self, stacked: QuantizedWeight) -> Operands:
+        codes, scales, offsets = super().prepare_experts(stacked)
+        shares = (offsets.float() * scales.float()).unflatten(1, (1 + self._split, -1)).sum(1)
+        shares = (shares * (self.matmul.scheme.group or 1)).to(scales.dtype)
+        return [codes, scales, self._zeros_like(scales), shares]
+
+    def multiply(self, x: torch.Tensor, operands: Operands, **options: object) -> torch.Tensor:
+        import torch_npu
+
+        *symmetric, shares = operands
+        means = x.view(len(x), shares.shape[1], -1).mean(-1)
+        rest = torch_npu.npu_grouped_matmul([means], [shares], **options)[0]
+        return super().multiply(x, symmetric, **options).add_(rest)
 
 
 def _splits(matmul: Matmul) -> bool:

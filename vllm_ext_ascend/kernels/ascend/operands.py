@@ -1,5 +1,7 @@
 """What the vendor's matmul operators ask of their operands."""
 
+import sys
+
 import torch
 
 from vllm_ext_ascend.kernels.base import HALVES, Matmul
@@ -8,6 +10,7 @@ from vllm_ext_ascend.weights.packing import pack_nibbles
 from vllm_ext_ascend.weights.weight import QuantizedWeight, widen
 
 LONGEST = 65535  # The most rows or columns that they take before the 950.
+_NZ = 29
 
 
 class VendorKernel(BlockedKernel):
@@ -38,6 +41,17 @@ def words(packed: torch.Tensor) -> torch.Tensor:
 def transposed_codes(values: torch.Tensor, bits: int) -> torch.Tensor:
     """Lay (N, K) codes out as (K, N), with int4 packed along N."""
     return words(pack_nibbles(values.T)) if bits == 4 else values.T.contiguous()
+
+
+def in_nz(codes: torch.Tensor) -> torch.Tensor:
+    """Return int8 codes in NZ, the tiled format that the cube cores read without converting it."""
+    if "vllm_ascend.worker.worker" in sys.modules:  # There the user's `weight_nz_mode` decides.
+        return sys.modules["vllm_ascend.utils"].maybe_trans_nz(codes)
+    import torch_npu
+
+    return (
+        codes if codes.is_meta or 1 in codes.shape[-2:] else torch_npu.npu_format_cast(codes, _NZ)
+    )
 
 
 def factors(weight: QuantizedWeight, dtype: torch.dtype) -> list[torch.Tensor]:

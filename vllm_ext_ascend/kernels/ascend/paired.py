@@ -20,7 +20,10 @@ class Paired(VendorKernel):
     def takes(cls, matmul: Matmul, device: torch.device) -> bool:
         # The documents want a packed axis to be a multiple of 8, and are unclear on which one.
         aligned = matmul.columns % (2 * _GROUP) == matmul.rows % 8 == 0
-        scheme = (matmul.scheme.bits, matmul.scheme.group) == (4, _GROUP)
+        scheme = (matmul.scheme.bits, matmul.scheme.group) == (
+            4,
+            _GROUP,
+        ) and not matmul.scheme.floating
         return scheme and aligned and matmul.columns > 2 * _GROUP and cls.fits(matmul)
 
     def prepare_block(self, weight: QuantizedWeight) -> Operands:

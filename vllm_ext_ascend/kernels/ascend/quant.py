@@ -1,23 +1,82 @@
 """W8A8: inputs are rounded to int8, one scale a token, and both sides stay integers."""
 
+from collections.abc import Sequence
+
 import torch
 
+from vllm_ext_ascend.kernels.ascend.chips import chip
 from vllm_ext_ascend.kernels.ascend.grouped import Grouped
-from vllm_ext_ascend.kernels.ascend.operands import vendor_bias
+from vllm_ext_ascend.kernels.ascend.operands import VendorKernel, in_nz, padded, vendor_bias
 from vllm_ext_ascend.kernels.ascend.weight_quant import MSD_TOKENS, PerChannel
-from vllm_ext_ascend.kernels.base import Activations, Matmul, Operands
-from vllm_ext_ascend.weights.scheme import INT8
+from vllm_ext_ascend.kernels.base import Matmul, Operands, stack_each
+from vllm_ext_ascend.kernels.rotating import shared_rotation
+from vllm_ext_ascend.weights.scheme import INT8, W8A8, Inputs
 from vllm_ext_ascend.weights.weight import QuantizedWeight, widen
 
+_FUSED_COLUMNS = range(128, 16001)
 
-class Quant(PerChannel):
-    """Where rounding is only allowed, a few tokens keep the exact operator, on the same codes."""
+
+class _Rounding(VendorKernel):
+    """`npu_rotate_quant` takes the place of `npu_dynamic_quant`, so a rotation adds no call."""
+
+    @classmethod
+    def suits(cls, matmul: Matmul) -> bool:
+        if not cls.rotates:
+            return matmul.scheme == W8A8
+        fused = chip() in ("A2", "A3") and matmul.columns in _FUSED_COLUMNS
+        return fused and bool(matmul.scheme.rotation) and matmul.scheme.unrotated == W8A8
+
+    def _prepare_rounding(self) -> None:
+        self._rotation = shared_rotation(self) if self.rotates else None
+
+    def _round(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        import torch_npu
+
+        if self._rotation is None:
+            return torch_npu.npu_dynamic_quant(x)
+        return torch_npu.npu_rotate_quant(x, self._rotation, dst_dtype=torch.int8)
+
+    def rounds_inputs(self, tokens: int) -> bool:
+        return True
+
+
+class Quant(_Rounding):
+    """Holds the weight as (K, N) in NZ, as vllm-ascend's own W8A8 does."""
 
     name = "quant"
+    repacks = True
 
     @classmethod
     def takes(cls, matmul: Matmul, device: torch.device) -> bool:
-        allowed = matmul.scheme == INT8 and matmul.activations is not Activations.FLOAT
+        return cls.suits(matmul) and cls.fits(matmul)
+
+    def prepare_block(self, weight: QuantizedWeight) -> Operands:
+        self._prepare_rounding()
+        return [in_nz(weight.codes.T.contiguous()), widen(weight.scales).view(-1)]
+
+    def apply_block(
+        self, x: torch.Tensor, operands: Operands, bias: torch.Tensor | None
+    ) -> torch.Tensor:
+        codes, scales = operands
+        return _product(*self._round(x), codes, scales, bias, x.dtype)
+
+    def token_counts(self) -> Sequence[int]:
+        return 1, 130
+
+
+class RotateQuant(Quant):
+    name = "rotate-quant"
+    rotates = True
+
+
+class QuantIfFaster(PerChannel):
+    """Where rounding is only allowed, a few tokens keep the exact operator, on the same codes."""
+
+    name = Quant.name
+
+    @classmethod
+    def takes(cls, matmul: Matmul, device: torch.device) -> bool:
+        allowed = matmul.scheme.weights == INT8 and matmul.scheme.inputs is Inputs.INT8_IF_FASTER
         return allowed and super().takes(matmul, device)
 
     def prepare_block(self, weight: QuantizedWeight) -> Operands:
@@ -32,21 +91,16 @@ class Quant(PerChannel):
             return super().apply_block(x, operands[:2], bias)
         codes, _, scales = operands
         rounded, steps = torch_npu.npu_dynamic_quant(x)
-        return torch_npu.npu_quant_matmul(
-            *(rounded, codes.T, scales),
-            pertoken_scale=steps,
-            bias=vendor_bias(bias),
-            output_dtype=x.dtype,
-        )
+        return _product(rounded, steps, codes.T, scales, bias, x.dtype)
 
     def rounds_inputs(self, tokens: int) -> bool:
-        return self.matmul.activations is Activations.INT8 or tokens > MSD_TOKENS
+        return tokens > MSD_TOKENS
 
     def variant(self, tokens: int) -> str:
         return self.name if self.rounds_inputs(tokens) else PerChannel.name
 
 
-class GroupedQuant(Grouped):
+class GroupedQuant(_Rounding, Grouped):
     name = "grouped quant"
 
     @classmethod
@@ -55,21 +109,64 @@ class GroupedQuant(Grouped):
 
     @classmethod
     def takes_experts(cls, matmul: Matmul, device: torch.device) -> bool:
-        w8a8 = matmul.scheme == INT8 and matmul.activations is Activations.INT8
-        return w8a8 and super().takes_experts(matmul, device)
+        return cls.suits(matmul) and Grouped.takes_experts(matmul, device)
 
     def prepare_experts(self, stacked: QuantizedWeight) -> Operands:
-        codes, scales, _ = super().prepare_experts(stacked)
-        return [codes, scales if scales.dtype == torch.bfloat16 else scales.float()]
+        self._prepare_rounding()
+        codes, scales = stack_each(self._lay_out, stacked)
+        return [in_nz(codes), scales]
+
+    def _lay_out(self, weight: QuantizedWeight) -> Operands:
+        weight = padded(weight, 8)
+        dtype = torch.bfloat16 if self.matmul.dtype == torch.bfloat16 else torch.float32
+        return [weight.codes.T, widen(weight.scales).to(dtype).view(-1)]
 
     def multiply(self, x: torch.Tensor, operands: Operands, **options: object) -> torch.Tensor:
         import torch_npu
 
-        codes, scales = operands
-        rounded, steps = torch_npu.npu_dynamic_quant(x)
+        (codes, scales), (rounded, steps) = operands, self._round(x)
         return torch_npu.npu_grouped_matmul(
             [rounded], [codes], scale=[scales], per_token_scale=[steps], **options
         )[0]
 
-    def rounds_inputs(self, tokens: int) -> bool:
-        return True
+
+class GroupedRotateQuant(GroupedQuant):
+    name = "grouped rotate-quant"
+    rotates = True
+
+
+class GroupedDequant(GroupedQuant):
+    """The 310P's one operator for quantized experts. It rounds the inputs itself."""
+
+    name = "grouped dequant"
+
+    @classmethod
+    def takes_experts(cls, matmul: Matmul, device: torch.device) -> bool:
+        aligned = matmul.rows % 16 == matmul.columns % 16 == 0
+        return aligned and super().takes_experts(matmul, device)
+
+    def _lay_out(self, weight: QuantizedWeight) -> Operands:
+        return [weight.codes, widen(weight.scales).view(-1)]
+
+    def apply_sorted(
+        self, x: torch.Tensor, stacked: Operands, groups: torch.Tensor, counted: bool
+    ) -> torch.Tensor:
+        import torch_npu
+
+        ends = groups.cumsum(0) if counted else groups
+        return torch_npu.npu_quant_grouped_matmul_dequant(x, *stacked, ends, quant_mode="pertoken")
+
+
+def _product(
+    rounded: torch.Tensor,
+    steps: torch.Tensor,
+    codes: torch.Tensor,
+    scales: torch.Tensor,
+    bias: torch.Tensor | None,
+    dtype: torch.dtype,
+) -> torch.Tensor:
+    import torch_npu
+
+    return torch_npu.npu_quant_matmul(
+        rounded, codes, scales, pertoken_scale=steps, bias=vendor_bias(bias), output_dtype=dtype
+    )

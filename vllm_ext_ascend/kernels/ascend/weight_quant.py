@@ -34,8 +34,8 @@ class PerChannel(VendorKernel):
         scheme = matmul.scheme
         if scheme.group or matmul.rows < 2 or not cls.fits(matmul):
             return False
-        if scheme.fp8:
-            return chip() == "950"
+        if scheme.floating:
+            return scheme.fp8 and chip() == "950"
         aligned = matmul.columns % 8 == matmul.rows % 8 == 0
         return scheme.bits == 8 or (aligned and chip() != "310P")
 
@@ -68,7 +68,7 @@ class PerGroup(VendorKernel):
     @classmethod
     def takes(cls, matmul: Matmul, device: torch.device) -> bool:
         group = matmul.scheme.group or 0
-        return 32 <= group < matmul.columns and cls.fits(matmul)
+        return 32 <= group < matmul.columns and not matmul.scheme.floating and cls.fits(matmul)
 
     def prepare_block(self, weight: QuantizedWeight) -> Operands:
         weight = padded(weight, 64)

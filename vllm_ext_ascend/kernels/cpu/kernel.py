@@ -7,7 +7,7 @@ import torch
 from vllm_ext_ascend.kernels.base import FLOATS, Kernel, Matmul, Operands
 from vllm_ext_ascend.kernels.cpu import tuning
 from vllm_ext_ascend.kernels.cpu.library import Library, NativeMatmul, Variant, load
-from vllm_ext_ascend.weights.scheme import GROUPS
+from vllm_ext_ascend.weights.scheme import FP8, GROUPS
 from vllm_ext_ascend.weights.weight import QuantizedWeight
 
 
@@ -23,6 +23,8 @@ class CpuKernel(Kernel):
 
     @classmethod
     def takes(cls, matmul: Matmul, device: torch.device) -> bool:
+        if matmul.scheme.floating and matmul.scheme.weights != FP8:
+            return False
         floats = matmul.dtype in FLOATS and matmul.scale_dtype in FLOATS
         return floats and matmul.scheme.group in (None, *GROUPS) and matmul.columns > 0
 

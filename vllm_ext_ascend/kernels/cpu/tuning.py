@@ -9,9 +9,10 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-from vllm_ext_ascend.kernels.base import Activations, Matmul
+from vllm_ext_ascend.kernels.base import Matmul
 from vllm_ext_ascend.kernels.cpu import cache
 from vllm_ext_ascend.kernels.cpu.library import Library, NativeMatmul, Variant
+from vllm_ext_ascend.weights.scheme import Inputs
 
 # A timed count stands for those after the one before it. One matrix stands for all shapes.
 COUNTS = (1, 2, 4, 6, 8, 12, 16, 32, 64, 256)
@@ -34,16 +35,16 @@ def candidates(library: Library, matmul: Matmul) -> list[Variant]:
     found = set(library.variants)
     if matmul.dtype != torch.bfloat16:
         found -= {Variant.STREAM_BF16, Variant.PANEL_BF16, Variant.AMX}
-    if matmul.activations is Activations.FLOAT:
+    if matmul.scheme.inputs is Inputs.FLOAT:
         found -= {Variant.PANEL_INT8}
     return sorted(found)
 
 
 def choose(library: Library, matmul: Matmul) -> Choice:
-    rounded = matmul.activations is not Activations.FLOAT
-    activations = Activations.INT8_IF_FASTER if rounded else Activations.FLOAT
-    typical = Matmul(matmul.scheme, _ROWS, _COLUMNS, matmul.dtype, torch.bfloat16, activations)
-    return _choose(library, typical)
+    scheme = matmul.scheme.weights
+    if matmul.scheme.inputs is not Inputs.FLOAT:
+        scheme = dataclasses.replace(scheme, inputs=Inputs.INT8_IF_FASTER)
+    return _choose(library, Matmul(scheme, _ROWS, _COLUMNS, matmul.dtype, torch.bfloat16))
 
 
 @functools.cache

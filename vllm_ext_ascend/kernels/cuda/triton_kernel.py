@@ -13,6 +13,7 @@ from torch.nn import functional
 from vllm_ext_ascend.kernels.base import FLOATS, HALVES, Matmul, Operands
 from vllm_ext_ascend.kernels.blocks import EXPANDED_WEIGHTS, BlockedKernel
 from vllm_ext_ascend.kernels.cuda import triton_code
+from vllm_ext_ascend.weights.scheme import FP8
 
 
 class Tile(NamedTuple):
@@ -49,7 +50,7 @@ class Triton(BlockedKernel):
     def takes(cls, matmul: Matmul, device: torch.device) -> bool:
         scheme = matmul.scheme
         int4 = scheme.bits == 4 and scheme.group is not None and not scheme.zero_points
-        return (int4 or scheme.fp8) and matmul.dtype in FLOATS
+        return (scheme.weights == FP8 if scheme.floating else int4) and matmul.dtype in FLOATS
 
     def apply_block(
         self, x: torch.Tensor, operands: Operands, bias: torch.Tensor | None

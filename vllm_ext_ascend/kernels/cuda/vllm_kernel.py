@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from vllm_ext_ascend.kernels.base import HALVES, Activations, Kernel, Matmul, Operands
+from vllm_ext_ascend.kernels.base import HALVES, Kernel, Matmul, Operands
 from vllm_ext_ascend.weights.packing import codes_of_values, words_of_codes
-from vllm_ext_ascend.weights.scheme import INT8
+from vllm_ext_ascend.weights.scheme import FP8, W8A8
 from vllm_ext_ascend.weights.weight import QuantizedWeight
 
 
@@ -34,6 +34,8 @@ class Vllm(Kernel):
         # Its parameters ask for their rank, so it serves only inside an engine.
         state = sys.modules.get("vllm.distributed.parallel_state")
         if not (state and state.model_parallel_is_initialized() and matmul.dtype in HALVES):
+            return False
+        if matmul.scheme.floating and matmul.scheme.weights != FP8:
             return False
         if matmul.columns % 8 or (matmul.scheme.zero_points and matmul.rows % 8):
             return False
@@ -102,7 +104,7 @@ def without_an_engine(dtype: torch.dtype) -> Iterator[None]:
 
 
 def _w8a8(matmul: Matmul) -> bool:
-    return matmul.scheme == INT8 and matmul.activations is Activations.INT8
+    return matmul.scheme == W8A8
 
 
 def _build(matmul: Matmul, device: torch.device) -> tuple[Any, nn.Module]:

@@ -6,11 +6,13 @@ import torch
 from vllm_ascend.quantization.method_adapters import AscendFusedMoEMethod
 from vllm_ascend.quantization.methods import get_scheme_class
 
+from vllm_ext_ascend import settings
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.kernels.ascend.chips import chip
 from vllm_ext_ascend.kernels.ascend.grouped import Grouped
 from vllm_ext_ascend.layers.experts.method import LoadsExpertWeights
 from vllm_ext_ascend.layers.experts.weights import DOWN, UP, ExpertWeights
+from vllm_ext_ascend.weights.scheme import W8A8
 
 
 class _Scheme(get_scheme_class("W4A16", "moe")):  # type: ignore[misc]
@@ -37,22 +39,20 @@ class AscendExpertsMethod(LoadsExpertWeights, AscendFusedMoEMethod):
     def __init__(self, weights: ExpertWeights, moe: Any, **options: Any) -> None:
         super().__init__(_Scheme(weights), moe, **options)
         self.weights = weights
-        for module in weights.modules.values():
-            if (
-                chip() == "310P"
-                or module.scheme.fp8
-                or (chip(), module.scheme.group) == ("950", 16)
-            ):
+        for prefix in (UP, DOWN):
+            scheme = weights.scheme(prefix, moe.in_dtype)
+            if (chip() == "310P" and scheme != W8A8) or (chip(), scheme.group) == ("950", 16):
                 raise InputError(
-                    f"{module} is {module.scheme}, for which the {chip()} has no expert kernel; "
-                    "use groups of 32 or more on an A2, A3 or 950, or keep the experts dense"
+                    f"the experts of {weights.name} are {scheme}, for which the {chip()} has no "
+                    f"expert kernel; {settings.ASK_FOR_INT8}"
                 )
 
     def process_weights_after_loading(self, layer: Any) -> None:
         self.weights.prepare(layer)
         for prefix, module in self.weights.modules.items():
             # The portable kernel reads the routing on the host, which a graph cannot.
-            if not isinstance(self.weights.prepared(layer, prefix)[0], Grouped):
+            kernel, _ = self.weights.prepared(layer, prefix)
+            if not isinstance(getattr(kernel, "inner", kernel), Grouped):
                 raise InputError(
                     f"no grouped kernel takes {module} or passed its check; keep the experts "
                     "dense, and report what `vllm-ext-ascend doctor --json` prints"

@@ -20,12 +20,11 @@ class VllmExpertsMethod(LoadsExpertWeights, upstream.CompressedTensorsWNA16MoEMe
     """W8A8 experts keep their inputs in 16 bits here."""
 
     def __init__(self, weights: ExpertWeights, moe: Any) -> None:
-        up, down = weights.modules[UP], weights.modules[DOWN]
-        scheme = up.scheme
-        if scheme != down.scheme or scheme.fp8:
+        scheme, down = (weights.scheme(prefix, moe.in_dtype).weights for prefix in (UP, DOWN))
+        if scheme != down:
             raise InputError(
-                f"{up} is {scheme} and {down} is {down.scheme}, but vLLM's kernels for experts "
-                f"take one integer scheme; {REQUANTIZE}"
+                f"the experts of {weights.name} are {scheme} and {down}, but vLLM's kernels for "
+                f"experts take one scheme; {REQUANTIZE}"
             )
         arguments = QuantizationArgs(
             num_bits=scheme.bits,

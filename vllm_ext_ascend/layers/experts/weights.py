@@ -8,10 +8,12 @@ import torch
 from vllm_ext_ascend import kernels
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.files.loading import RESTORE
-from vllm_ext_ascend.layers import parameters
+from vllm_ext_ascend.layers import dense, parameters
 from vllm_ext_ascend.layers.options import Options
 from vllm_ext_ascend.layers.report import report
+from vllm_ext_ascend.weights.conversion import converted
 from vllm_ext_ascend.weights.layout import REQUANTIZE, Layout, Role, StoredModule
+from vllm_ext_ascend.weights.scheme import ROTATIONS, Scheme
 from vllm_ext_ascend.weights.weight import QuantizedWeight
 
 # vLLM's names for the gate and up projections together, and for the down projection.
@@ -55,9 +57,9 @@ class ExpertWeights:
                 names = " and ".join(map(str, modules))
                 raise InputError(f"{names} hold {found} weights, not {shape}; {RESTORE}")
         fix = "--enable-expert-parallel or a smaller --tensor-parallel-size"
+        self.modules[DOWN] = self.modules[DOWN].sharded(inner)
         parameters.check_groups_are_whole(self.modules[DOWN], inner, fix)
-        shapes = {UP: (experts, gates * inner, hidden), DOWN: (experts, hidden, inner)}
-        for prefix, stacked in shapes.items():
+        for prefix, stacked in _shapes(layer, experts, hidden, inner).items():
             parameters.add_parameters(layer, self.modules[prefix], stacked, _load, prefix)
 
     def load(self, layer: Any, param: Any, tensor: torch.Tensor, shard: str, expert: int) -> bool:
@@ -73,24 +75,87 @@ class ExpertWeights:
         return True
 
     def loaded(self, layer: Any, prefix: str) -> QuantizedWeight:
-        return parameters.loaded_weight(layer, self.modules[prefix], prefix)
+        """Return a weight in the scheme in which it is held."""
+        module = self.modules[prefix]
+        stored = parameters.loaded_weight(layer, module, prefix)
+        scheme = self.options.experts(stored.scheme, stored.rows, stored.columns, self._dtype)
+        held = converted(stored, scheme, self._dtype)
+        if held.codes is not stored.codes:
+            parameters.release(layer, module, prefix)
+        return held
+
+    def scheme(self, prefix: str, dtype: torch.dtype) -> Scheme:
+        """Return the one in which a weight will be held. Its rotation is chosen later."""
+        module = self.modules[prefix]
+        return self.options.experts(module.scheme, module.rows, module.columns, dtype).unrotated
+
+    def stored(self, prefix: str) -> str:
+        return str(self.modules[prefix].scheme)
 
     def prepare(self, layer: Any) -> None:
         """Hand both weights to this plugin's kernels."""
         for prefix, module in self.modules.items():
             stacked = self.loaded(layer, prefix)
-            matmul = kernels.Matmul.of(stacked, self._dtype, self.options.activations(module))
+            matmul = kernels.Matmul.of(stacked, self._dtype)
             kernel = kernels.select(matmul, stacked.codes.device, experts=True)
             operands = kernel.prepare_experts(stacked)
             names = parameters.keep_operands(layer, module, operands, prefix)
             self._prepared[prefix] = kernel, names
             count = len(stacked.codes) * stacked.rows * stacked.columns
-            report(f"{self.name}.{prefix[:-1]}", module.scheme, kernel, operands, count)
+            report(f"{self.name}.{prefix[:-1]}", self.stored(prefix), kernel, operands, count)
 
     def prepared(self, layer: Any, prefix: str) -> tuple[Any, list[torch.Tensor]]:
         """Return a weight's kernel and its operands."""
         kernel, names = self._prepared[prefix]
         return kernel, [getattr(layer, name) for name in names]
+
+
+class RoundedExpertWeights(ExpertWeights):
+    """Experts that the checkpoint stores dense."""
+
+    def __init__(self, name: str, options: Options) -> None:
+        self.name, self.options, self.modules, self._prepared = name, options, {}, {}
+
+    def create(self, layer: Any, experts: int, hidden: int, inner: int, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+        for prefix, shape in _shapes(layer, experts, hidden, inner).items():
+            scheme = self.options.experts(None, *shape[1:], dtype)
+            self.modules[prefix] = dense.add_parameters(
+                layer, self.name, scheme, shape, dtype, _load, prefix
+            )
+
+    def load(self, layer: Any, param: Any, tensor: torch.Tensor, shard: str, expert: int) -> bool:
+        if tensor.ndim == 3:
+            held = [self.load(layer, param, one, shard, index) for index, one in enumerate(tensor)]
+            return any(held)
+        if (local := layer._map_global_expert_id_to_local_expert_id(expert)) < 0:
+            return False
+        prefix = DOWN if shard == "w2" else UP
+        stacked = parameters.loaded_weight(layer, self.modules[prefix], prefix)
+        halves = shard != "w2" and layer.moe_config.is_act_and_mul
+        count = stacked.rows // (1 + halves)
+        first = count * (halves and shard == "w3")
+
+        def cut(buffer: torch.Tensor) -> None:
+            view = torch.nn.Parameter(buffer.expand(stacked.codes.shape), requires_grad=False)
+            layer.weight_loader(view, tensor, "weight", shard, expert)
+
+        dense.round_into(stacked[local], slice(first, first + count), tensor, cut)
+        return True
+
+    def loaded(self, layer: Any, prefix: str) -> QuantizedWeight:
+        return dense.whole(layer, self.modules[prefix], prefix)
+
+    def scheme(self, prefix: str, dtype: torch.dtype) -> Scheme:
+        return self.options.experts(None, 1, ROTATIONS[0], dtype).unrotated
+
+    def stored(self, prefix: str) -> str:
+        return dense.STORED
+
+
+def _shapes(layer: Any, experts: int, hidden: int, inner: int) -> dict[str, tuple[int, int, int]]:
+    gates = 1 + layer.moe_config.is_act_and_mul
+    return {UP: (experts, gates * inner, hidden), DOWN: (experts, hidden, inner)}
 
 
 def _load(

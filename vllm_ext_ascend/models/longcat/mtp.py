@@ -15,6 +15,7 @@ from vllm.sequence import IntermediateTensors
 
 from vllm_ext_ascend.compat import overriding, rebound
 from vllm_ext_ascend.files.loading import Weights
+from vllm_ext_ascend.layers.config import ExtAscendConfig
 from vllm_ext_ascend.logs import logger
 from vllm_ext_ascend.models.drafter import Drafter, Placeholder
 from vllm_ext_ascend.models.longcat.model import PACKED_MODULES, fusions, scale_latent_norms
@@ -126,6 +127,7 @@ def _private_copy(vllm_config: VllmConfig) -> VllmConfig:
     config.model_config = copy.copy(config.model_config)
     hf_config = config.model_config.hf_config = copy.deepcopy(config.model_config.hf_config)
     hf_config.routed_scaling_factor = 1.0  # In float16, DeepSeek's block would divide by it.
-    if "mtp" in getattr(hf_config, "disable_quant_module", ()):
+    ours = isinstance(config.quant_config, ExtAscendConfig)  # It sees what is dense by itself.
+    if "mtp" in getattr(hf_config, "disable_quant_module", ()) and not ours:
         config.quant_config = None
     return config

@@ -1,0 +1,83 @@
+"""`"weights": "int8"` through whole engines, against Transformers on the stored weights."""
+
+import shutil
+
+import pytest
+import torch
+
+from tests.ascend.checks import NO_HOOK
+from tests.layers.test_floats import ROUNDED, TWO_RANKS
+from tests.layers.test_layouts import decode_after_reload, saved
+from tests.layers.test_refusals import drop, fill
+from tests.support import layouts, models, oracle
+from tests.support.decoding import assert_decodes_like, decode
+from tests.support.engine import EngineError, engine_marks, resident_tensors, run_engine
+
+INT8 = {"hf_overrides": {"ext_ascend": {"weights": "int8"}}}
+EXPERT_RANKS = {"enable_expert_parallel": True, **TWO_RANKS}
+
+
+def decode_and_look(llm):
+    return decode(llm), llm.apply_model(resident_tensors)[0]
+
+
+def case(on, model, **options):
+    return pytest.param(on, model, options, marks=engine_marks(on), id=f"{on}-{model}-{options}")
+
+
+@pytest.mark.parametrize(
+    ("on", "model", "options"),
+    [
+        case("A2", "llama", graphs=True),
+        case("A2", "deepseek_v3", **TWO_RANKS),
+        case("310P", "qwen3_next"),
+        case("cpu", "phi3", **TWO_RANKS),
+        case("cpu", "deepseek_v3", dtype="float16", **EXPERT_RANKS),
+        case("cuda", "deepseek_v3"),
+        case("npu", "deepseek_v3"),
+    ],
+)
+def test_a_dense_checkpoint_is_held_as_int8(tiny, capsys, on, model, options):
+    folder = tiny(model)
+    decoded, tensors = run_engine(decode_and_look, folder, on=on, env=NO_HOOK, **INT8, **options)
+    assert_decodes_like(decoded, oracle.transformers_model(folder), ROUNDED)
+    log = capsys.readouterr().out
+    assert "o_proj: dense rounded to int8 per channel" in log
+    assert "failed its check" not in log
+    dtypes = {name: dtype for name, (dtype, _) in tensors.items()}
+    converted = ("o_proj.weight", "gate_up_proj.weight", "w13_weight", "w2_weight")
+    assert {dtypes[name] for name in dtypes if name.endswith(converted)} == {"torch.int8"}
+    assert not [name for name in dtypes if "gate.weight" in name and dtypes[name] == "torch.int8"]
+
+
+@pytest.mark.parametrize(("on", "layout"), [("A2", "gptq"), ("cpu", "awq")])
+def test_a_quantized_checkpoint_is_held_as_int8(tiny, tmp_path, capsys, on, layout):
+    folder = saved(tiny, tmp_path, layout)
+    decoded = run_engine(decode, folder, on=on, **INT8)
+    assert_decodes_like(decoded, oracle.transformers_model(layouts.decoded(folder)), ROUNDED)
+    lines = [line for line in capsys.readouterr().out.splitlines() if " Layer " in line]
+    assert len(lines) >= 4
+    assert all("rounded to int8 per channel, int8 inputs, rotated" in line for line in lines)
+
+
+def test_dense_weights_can_be_reloaded(tiny, tmp_path):
+    models.deepseek_v3(tmp_path / "other", seed=1)
+    folders = tiny("deepseek_v3"), tmp_path / "other"
+    decoded = run_engine(decode_after_reload, *folders, on="A2", env=NO_HOOK, **INT8)
+    assert_decodes_like(decoded, oracle.transformers_model(folders[1]), ROUNDED)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (drop("1.self_attn.kv_a_proj"), "layers.1.self_attn.fused_qkv_a_proj are missing"),
+        (drop("experts.2.up_proj"), "layers.1.mlp.experts.* are missing"),
+        (fill("model.layers.0.mlp.up_proj.weight", torch.inf), "up_proj.weight holds NaN or inf"),
+    ],
+    ids=["projection", "expert", "infinite"],
+)
+def test_damage_stops_start_up(tiny, tmp_path, damage, message):
+    folder = shutil.copytree(tiny("deepseek_v3"), tmp_path / "model")
+    models.edit_tensors(folder, damage)
+    with pytest.raises(EngineError, match=message):
+        run_engine(repr, folder, dtype="float16", **INT8)

@@ -79,6 +79,7 @@ class Backend:
             for kind in selection.candidates(matmul, self.device, repack=False):
                 kernel = kind(matmul, self.device)
                 if (outcome := check(kernel)).problem:
+                    selection.require_working(self.device, kind.name, outcome.problem)
                     selection.report_failure(kind.name, str(scheme), self.device, outcome.problem)
                 yield kernel, outcome
 

@@ -27,7 +27,7 @@ def test_as_published(published, expected, on, options):
     vectors, layers = run_engine(
         embed_and_look, published, on=on, max_model_len=256, **PUBLISHED, **options
     )
-    wemm.assert_close(vectors, expected)
+    wemm.assert_close(vectors, expected, cosine=0.999)
     for name in (
         "language_model.model.embed_tokens",
         "language_model.model.layers.0.linear_attn.in_proj_qkvz",

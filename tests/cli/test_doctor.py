@@ -33,7 +33,7 @@ def test_a_healthy_machine():
     assert torch.__version__.startswith(report["versions"]["torch"])
     assert {found["kernel"] for found in report["kernels"]} == set(survey.FORMATS)
     for found in report["kernels"]:
-        assert 0 < found["error"] < (0.1 if found["kernel"] == "W8A8" else 2**-6)
+        assert 0 < found["error"] < (0.1 if "W8A8" in found["kernel"] else 2**-6)
     for tokens, name in report["fastest"].items():
         speeds = {f["kernel"]: f["speed"] for f in report["kernels"] if str(f["tokens"]) == tokens}
         assert (speeds | {"dense": 1})[name] == max(1, *speeds.values())
@@ -87,16 +87,16 @@ def test_missing_kernels_fail(examine):
 @pytest.mark.parametrize(
     ("chip", "names"),
     [
-        ("A2", ["weight-quant", "grouped", "quant", "expanded"]),
-        ("950", ["weight-quant", "paired", "quant", "weight-quant"]),
-        ("310P", ["expanded", "expanded", "weight-quant", "expanded"]),
+        ("A2", ["weight-quant", "grouped", "quant", "expanded", "rotate-quant"]),
+        ("950", ["weight-quant", "paired", "quant", "weight-quant", "matmul + quant"]),
+        ("310P", ["expanded", "expanded", "weight-quant", "expanded", "matmul + weight-quant"]),
     ],
 )
 def test_each_format_is_listed_with_its_ascend_kernel(examine, chip, names):
     with npu_double.installed(chip):
         status, lines = examine(ascend.kernels(CPU), "--dtype", "float16")
     assert status == 0
-    for form, name in zip(("int4 g128", "int4", "W8A8", "FP8"), names, strict=True):
+    for form, name in zip(("int4 g128", "int4", "W8A8", "FP8", "rotated W8A8"), names, strict=True):
         assert any(line.startswith(f"{form} 1 {name} ") for line in lines)
     assert sum(line.startswith("Fastest at") for line in lines) == 3
 

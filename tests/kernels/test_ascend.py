@@ -6,7 +6,9 @@ import torch
 from tests.kernels.cases import CPU, random_weight, using
 from tests.ops.cases import assert_product
 from tests.support import npu_double
+from tests.support.memory import Allocations
 from vllm_ext_ascend import kernels
+from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.kernels import Matmul, ascend
 from vllm_ext_ascend.kernels.ascend.expanded import Expanded
 from vllm_ext_ascend.kernels.ascend.grouped import Grouped
@@ -92,6 +94,64 @@ def test_a_broken_operator_leaves_the_next_tuned_kernel():
     with npu_double.installed("A2") as double, using(ascend.kernels(CPU)):
         double.npu_grouped_matmul = broken
         assert kernels.select(Matmul.of(weight, torch.float16), CPU).name == "paired"
+
+
+def rotated_kernel(columns=256, experts=False):
+    matmul = Matmul(ROTATED, 64, columns, torch.bfloat16, torch.bfloat16)
+    return kernels.select(matmul, CPU, experts=experts).name
+
+
+def test_a_plain_matmul_rotates_where_the_fused_operator_cannot():
+    with npu_double.installed("A2") as double, using(ascend.kernels(CPU)):
+        assert rotated_kernel(16000) == "rotate-quant"
+        assert rotated_kernel(16128) == "matmul + quant"
+        double.npu_rotate_quant = None  # As in an older CANN.
+        assert rotated_kernel() == "matmul + quant"
+        assert rotated_kernel(experts=True) == "matmul + grouped quant"
+
+
+def test_a_fault_on_the_chip_stops_start_up_with_a_way_out(monkeypatch):
+    with npu_double.installed("A2") as double, using(ascend.kernels(CPU)):
+        double.faulty = {"npu_rotate_quant"}
+        with pytest.raises(InputError, match=r"faulted in the task queue.* unusable") as caught:
+            rotated_kernel()
+        variable, value = str(caught.value).rpartition(" with ")[2].split("=")
+        monkeypatch.setenv(variable, value.strip("'"))
+        double.fault = None  # A new process.
+        assert rotated_kernel() == "matmul + quant"
+
+
+@pytest.mark.parametrize("scheme", [Scheme(4, 64, zero_points=True), Scheme(8, 32)], ids=str)
+def test_experts_are_served_by_a_chip_that_ignores_offsets_for_groups(scheme):
+    weight, dense = random_weight(scheme, 2, 64, 256)
+    x, ids = torch.randn(3, 256).half(), torch.ones(3, 1).long()
+    with npu_double.installed("A2") as double, using(ascend.kernels(CPU)):
+        documented = double.npu_grouped_matmul
+
+        def ignoring(*tensors, antiquant_offset=None, **options):
+            zeros = antiquant_offset and [torch.zeros_like(antiquant_offset[0])]
+            return documented(*tensors, antiquant_offset=zeros, **options)
+
+        double.npu_grouped_matmul = ignoring
+        kernel = kernels.select(Matmul.of(weight, x.dtype), CPU, experts=True)
+        result = kernel.apply_experts(x, ids, kernel.prepare_experts(weight))
+    assert kernel.name == "grouped apart"
+    assert_product(result[:, 0], x, dense[1], None, kernel.slack)
+
+
+@pytest.mark.parametrize("scheme", [Scheme(4, 16), ROTATED], ids=str)
+def test_a_reload_after_level_2_sleep_restores_what_layers_share(scheme):
+    weight, dense = random_weight(scheme, 64, 256)
+    x = torch.randn(2, 256).half()
+    with npu_double.installed("A2"), using(ascend.kernels(CPU)):
+        with Allocations() as pool:
+            kernel = kernels.select(Matmul.of(weight, x.dtype), CPU)
+            operands = kernel.prepare(weight)
+        pool.discard()
+        with torch.inference_mode():
+            for held, reloaded in zip(operands, kernel.prepare(weight), strict=True):
+                held.copy_(reloaded)
+        assert_product(kernel.apply(x, operands, None), x, dense, None, 0.05)
 
 
 def test_an_unknown_chip_is_named(monkeypatch):

@@ -1,10 +1,14 @@
-"""FP8 weights rounded again to int8, for chips that have no FP8."""
+"""Weights rounded to int8 as they load."""
 
 import pytest
 import torch
 
+from tests.kernels.cases import CPU, SCHEMES, random_weight, rotation, using
+from tests.support import npu_double
+from vllm_ext_ascend import kernels
+from vllm_ext_ascend.kernels import Matmul, ascend
 from vllm_ext_ascend.weights.conversion import converted
-from vllm_ext_ascend.weights.scheme import FP8, INT8
+from vllm_ext_ascend.weights.scheme import FP8, INT8, W8A8, Scheme, rotated
 from vllm_ext_ascend.weights.weight import QuantizedWeight
 
 
@@ -23,3 +27,50 @@ def test_no_row_loses_more_than_by_its_largest_value_alone(dtype):
     plain = ((exact / step).round().clamp(-127, 127) * step - exact).square().sum(1)
     assert (error <= plain).all()
     assert error[:32].sum() < 0.4 * plain[:32].sum()
+
+
+@pytest.mark.parametrize("scheme", [*SCHEMES, None], ids=str)
+def test_a_rotated_weight_stands_for_the_same_matrix(scheme):
+    weight, dense = random_weight(scheme or FP8, 2, 24, 768)
+    held = converted(weight if scheme else dense.float(), rotated(W8A8, 1024, 768), torch.bfloat16)
+    assert held.scheme.rotation == 256
+    stored = (held.codes * held.scales.double()).unflatten(-1, (-1, 256))
+    error = (stored @ rotation(256)).flatten(-2) - dense
+    assert (error.norm(dim=-1) < 0.03 * dense.norm(dim=-1)).all()
+
+
+@pytest.mark.parametrize("chip", ["A2", "310P"])
+@pytest.mark.parametrize("scheme", [*SCHEMES, None], ids=str)
+def test_converting_stays_on_the_ai_cores(chip, scheme):
+    weight, dense = random_weight(scheme or FP8, 32, 256, dtype=torch.float16)
+    source, target = weight if scheme else dense.half(), rotated(W8A8, 32, 256)
+    expected = converted(source, target, torch.float16)
+    with npu_double.installed(chip) as double, double.graph_rules():
+        assert torch.equal(converted(source, target, torch.float16).codes, expected.codes)
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "block"),
+    [(6144, 4096, 1024), (2048, 8192, 512), (64, 2048, 128), (1728, 576, 64), (4096, 3696, 16)],
+)
+def test_the_block_divides_the_shard_and_is_narrow_for_few_rows(rows, columns, block):
+    assert rotated(W8A8, rows, columns).rotation == block
+
+
+def test_columns_that_no_block_divides_keep_exact_inputs():
+    assert rotated(W8A8, 128, 200) == Scheme(8)
+
+
+def test_rotating_saves_the_small_inputs_from_a_huge_one():
+    torch.manual_seed(0)
+    dense, x = torch.randn(1024, 1024), torch.randn(8, 1024).bfloat16()
+    dense[:, 5], x[:, 5] = 0, 300
+    errors = []
+    with npu_double.installed("A2"), using(ascend.kernels(CPU)):
+        for scheme in (W8A8, rotated(W8A8, *dense.shape)):
+            held = converted(dense, scheme, x.dtype)
+            kernel = kernels.select(Matmul.of(held, x.dtype), CPU)
+            errors.append(
+                (kernel.apply(x, kernel.prepare(held), None) - x.float() @ dense.T).norm()
+            )
+    assert errors[1] < errors[0] / 5

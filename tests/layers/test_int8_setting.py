@@ -1,17 +1,26 @@
 """`"weights": "int8"` through whole engines, against Transformers on the stored weights."""
 
+import functools
 import shutil
 
 import pytest
 import torch
+import transformers
 
 from tests.ascend.checks import NO_HOOK
 from tests.layers.test_floats import ROUNDED, TWO_RANKS
 from tests.layers.test_layouts import decode_after_reload, saved
 from tests.layers.test_refusals import drop, fill
-from tests.support import layouts, models, oracle
+from tests.support import float_layouts, layouts, memory, models, oracle
 from tests.support.decoding import assert_decodes_like, decode
-from tests.support.engine import EngineError, engine_marks, resident_tensors, run_engine
+from tests.support.engine import (
+    EngineError,
+    engine_marks,
+    in_process,
+    resident_tensors,
+    run_engine,
+    with_engine,
+)
 
 INT8 = {"hf_overrides": {"ext_ascend": {"weights": "int8"}}}
 EXPERT_RANKS = {"enable_expert_parallel": True, **TWO_RANKS}
@@ -58,6 +67,26 @@ def test_a_quantized_checkpoint_is_held_as_int8(tiny, tmp_path, capsys, on, layo
     lines = [line for line in capsys.readouterr().out.splitlines() if " Layer " in line]
     assert len(lines) >= 4
     assert all("rounded to int8 per channel, int8 inputs, rotated" in line for line in lines)
+
+
+def peak_and_final_bytes(folder, options):
+    return memory.while_loading(functools.partial(with_engine, repr, folder, on="A2", **options))
+
+
+@pytest.mark.parametrize("stored", ["dense", "fp8"])
+def test_the_device_never_holds_much_more_than_the_result(tmp_path, stored):
+    sizes = {"hidden_size": 256, "num_hidden_layers": 28, "moe_intermediate_size": 256}
+    config = transformers.Qwen3MoeConfig(
+        **models.SMALL | sizes, num_experts=4, num_experts_per_tok=2
+    )
+    models.save(transformers.Qwen3MoeForCausalLM, config, folder := tmp_path / "dense")
+    dense_bytes = (folder / "model.safetensors").stat().st_size
+    if stored == "fp8":
+        folder = float_layouts.save(folder, tmp_path / "fp8")
+    options = INT8 if stored == "dense" else {}
+    peak, final = in_process(peak_and_final_bytes, folder, options, on="A2")
+    assert 0.5 * dense_bytes < final < 0.53 * dense_bytes
+    assert peak <= 1.2 * final
 
 
 def test_dense_weights_can_be_reloaded(tiny, tmp_path):

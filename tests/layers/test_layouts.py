@@ -1,5 +1,6 @@
 """The hub's layouts through whole engines, against Transformers on the decoded weights."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -109,6 +110,17 @@ def test_graphs(tiny, tmp_path, on):
     if on == "A2":
         assert decoded.activity["replays"]
         assert not decoded.activity["waits"]
+
+
+def test_scales_for_an_8_bit_cache_are_left_out(tiny, tmp_path, capsys):
+    folder = layouts.save(tiny("llama"), tmp_path / "model", CT, Spec())
+    config = json.loads((folder / "config.json").read_text())["quantization_config"]
+    cache = {"num_bits": 8, "type": "float", "strategy": "tensor"}
+    models.edit_config(folder, quantization_config=config | {"kv_cache_scheme": cache})
+    names = [f"model.layers.{n}.self_attn.{part}_scale" for n in (0, 1) for part in "kv"]
+    models.edit_tensors(folder, lambda tensors: tensors.update({n: torch.ones(1) for n in names}))
+    assert_serves(folder, "A2")
+    assert "8-bit KV cache are not used: it has 16 bits" in capsys.readouterr().out
 
 
 def test_projections_that_are_fused_on_disk_and_a_quantized_head(tiny, tmp_path):

@@ -21,7 +21,7 @@ def decode_with(llm, adapter):
     return decode(llm, lora_request=LoRARequest("tuned", 1, str(adapter)))
 
 
-@pytest.mark.parametrize("layout", ["fp8_int4", "gptq"])
+@pytest.mark.parametrize("layout", ["fp8_int4", "gptq", "rotated"])
 @torch.no_grad()
 def test_an_adapter_changes_quantized_layers(tiny, tmp_path, layout):
     options = {"enable_lora": True, "lora_target_modules": TARGETS, "dtype": "bfloat16"}
@@ -29,6 +29,9 @@ def test_an_adapter_changes_quantized_layers(tiny, tmp_path, layout):
     if layout == "gptq":
         base = layouts.save(tiny("llama"), tmp_path / "base", layout, {LINEARS: Spec(group=64)})
         reference, options["quantization"] = layouts.decoded(base), "ext_ascend"
+    elif layout == "rotated":  # The adapter needs its inputs unrotated.
+        base = reference = tiny("llama")
+        options["hf_overrides"] = {"ext_ascend": {"weights": "int8"}}
     merged, tensors = oracle.transformers_model(reference), {}
     torch.manual_seed(0)
     for name in (f"model.layers.1.{leaf}" for leaf in ADAPTED):

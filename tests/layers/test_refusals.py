@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.layers.test_experts import EXPERTS
-from tests.layers.test_layouts import CT
+from tests.layers.test_layouts import CT, assert_serves
 from tests.support import layouts, models
 from tests.support.engine import EngineError, run_engine
 from tests.support.layouts import Spec
@@ -44,14 +44,13 @@ def quantization_config(folder):
         ("gptq", (), {"dynamic": {".*up": {"bits": 2}}}, "has 2 bits"),
         ("gptq", (), {"checkpoint_format": "marlin"}, "checkpoint_format marlin"),
         ("gptq", (), {"quant_method": "bitsandbytes"}, "method bitsandbytes.*drop --quantization"),
-        (CT, (), {"kv_cache_scheme": {"num_bits": 8}}, "has a kv_cache_scheme"),
         (CT, (), {"transform_config": {"config_groups": {}}}, "has a transform_config"),
         (CT, (), {"sparsity_config": {"format": "sparse-24-bitmask"}}, "has a sparsity_config"),
-        (CT, (*GROUP, "weights"), {"type": "float"}, "group_0 has float weights"),
+        (CT, (*GROUP, "weights"), {"type": "float", "num_bits": 6}, "group_0 has 6-bit float"),
         (CT, (*GROUP, "weights"), {"strategy": "block"}, "the strategy block"),
         (CT, (*GROUP, "weights"), {"group_size": 8}, "group_0 has groups of 8"),
         (CT, (*GROUP, "weights"), {"actorder": "group"}, "weight_g_idx is missing"),
-        (CT, GROUP, {"input_activations": {"dynamic": True}}, "only as dynamic W8A8"),
+        (CT, GROUP, {"input_activations": {"dynamic": True}}, "read only as W8A8"),
     ],
     ids=str,
 )
@@ -131,8 +130,15 @@ def test_a_missing_expert(tiny, tmp_path, quantized, part):
     assert refusal(folder).match(f"model.layers.1.mlp.{part}.* is missing")
 
 
+def test_int4_experts_on_the_310p_are_refused_with_advice_that_works(tiny, tmp_path):
+    folder = layouts.save(tiny("qwen3_next"), tmp_path / "model", CT, {EXPERTS: Spec()})
+    error = refusal(folder, on="310P", quantization=None)
+    overrides = json.loads(str(error.value).partition("--hf-overrides ")[2].strip("'"))
+    assert_serves(folder, "310P", 0.2, most=None, hf_overrides=overrides)
+
+
 def test_a_dense_model_takes_neither_the_flag_nor_the_setting(tiny):
     assert refusal(tiny("llama")).match("config.json has no quantization_config; drop it")
     overrides = {"ext_ascend": {"activations": "int8"}}
     error = refusal(tiny("llama"), quantization=None, hf_overrides=overrides)
-    assert error.match("activations needs an fp8_int4, AWQ")
+    assert error.match("activations needs a quantized checkpoint")

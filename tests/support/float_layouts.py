@@ -17,20 +17,21 @@ _ONE = torch.ones(1)
 
 
 def _spread(scales, block, shape):
-    rows, columns = (torch.arange(size) // step for size, step in zip(shape, block, strict=True))
-    return scales.double()[rows][:, columns]
+    wide = scales.float().repeat_interleave(block[1], 1)[:, : shape[1]]
+    return wide.repeat_interleave(block[0], 0)[: shape[0]]
 
 
 def _largest(matrix, block):
-    bands = (band.abs().amax(0) for band in matrix.split(block[0]))
-    return torch.stack([torch.stack([part.max() for part in b.split(block[1])]) for b in bands])
+    short = [-size % step for size, step in zip(matrix.shape, block, strict=True)]
+    whole = torch.nn.functional.pad(matrix.abs(), (0, short[1], 0, short[0]))
+    return whole.unflatten(0, (-1, block[0])).amax(1).unflatten(1, (-1, block[1])).amax(2)
 
 
 def fp8(matrix, block, dtype=torch.float32):
     """Return codes, scales and values. A side of `block` that is None is the whole matrix's."""
     block = [step or size for step, size in zip(block, matrix.shape, strict=True)]
     scales = (_largest(matrix, block).clamp(min=1e-8) / 448).to(dtype)
-    steps = _spread(scales, block, matrix.shape).float()
+    steps = _spread(scales, block, matrix.shape)
     codes = (matrix / steps).clamp(-448, 448).to(torch.float8_e4m3fn)
     return codes, scales, codes.float() * steps
 
@@ -39,7 +40,7 @@ def _fp4(matrix, steps):
     index = ((matrix / steps).abs()[..., None] - _E2M1).abs().argmin(-1)
     nibbles = index + 8 * (matrix < 0)
     values = _E2M1[index] * torch.where(matrix < 0, -1, 1) * steps
-    return (nibbles[:, 0::2] + 16 * nibbles[:, 1::2]).byte(), values.float()
+    return (nibbles[:, 0::2] + 16 * nibbles[:, 1::2]).byte(), values
 
 
 def _nvfp4(matrix):

@@ -73,7 +73,11 @@ def _bound(name):
         if name not in _OPERATORS:
             raise NotImplementedError(f"the double has no {name}; add it with npu_double.operator")
         double = sys.modules["torch_npu"]
+        double.synchronize()
         double.calls.append(name)
+        if name in double.faulty:
+            double.fault = f"{name} faulted in the task queue"
+            double.synchronize()
         check_dtypes(double.chip, name, (args, kwargs))
         rest = bound._schema.arguments[len(args) :]
         defaults = [kwargs.get(argument.name, argument.default_value) for argument in rest]
@@ -99,12 +103,18 @@ class NpuDouble(types.ModuleType):
         self.chip = chip
         self.calls = []
         self.templates = []  # For each matmul, CANN's template and its workspace bytes.
+        self.faulty, self.fault = set(), None  # Operators that would fault, and the first that did.
         self.npu = types.SimpleNamespace(get_soc_version=lambda: SOC_VERSIONS[chip])
 
     def __getattr__(self, name):
         if name not in schemas():
             raise AttributeError(f"torch_npu has no operator {name}")
         return _bound(name)
+
+    def synchronize(self, *_):
+        """As on a chip, a fault in the task queue is final for the process."""
+        if self.fault:
+            raise RuntimeError(self.fault)
 
     def graph_rules(self):
         """Judge torch's own operators too."""
@@ -117,6 +127,7 @@ def installed(chip):
     importlib.import_module("tests.support.npu_matmul")
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(sys.modules, "torch_npu", NpuDouble(chip))
+        patch.setattr(torch.cpu, "synchronize", sys.modules["torch_npu"].synchronize)
         yield sys.modules["torch_npu"]
 
 

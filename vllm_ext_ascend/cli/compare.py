@@ -23,6 +23,8 @@ QUESTIONS = (
     "Write a Python function that reverses a string.",
 )
 _COLUMN = 48
+# A compact head would hide all but its labels, so of a model's settings only these stay.
+_KEPT_SETTINGS = ("weights", "activations")
 
 
 def add_to(commands: Commands) -> None:
@@ -45,9 +47,10 @@ def add_to(commands: Commands) -> None:
     parser.add_argument(
         "--quantization", "-q", help="vLLM's option, for OTHER alone; by default as `serve` sets it"
     )
-    parser.add_argument(
-        "--activations", choices=["int8"], help=f"the {settings.KEY} setting, for OTHER alone"
-    )
+    for key in _KEPT_SETTINGS:
+        parser.add_argument(
+            f"--{key}", choices=["int8"], help=f"the {settings.KEY} setting, for OTHER alone"
+        )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("--max-kl", metavar="KL", type=float, help="exit with 3 above this KL")
     parser.set_defaults(run=run, vllm_options=[])
@@ -60,7 +63,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise InputError("vLLM is not installed; install this package's cuda or npu extra")
     corpus = Corpus(arguments.corpus, arguments.column)
     first = _options(arguments.model, arguments.revision)
-    second = _options(arguments.other, None, arguments.quantization, arguments.activations)
+    asked = {key: value for key in _KEPT_SETTINGS if (value := getattr(arguments, key))}
+    second = _options(arguments.other, None, arguments.quantization, **asked)
     from vllm_ext_ascend.quantizer.comparison import Served, compare
 
     result = compare(
@@ -82,13 +86,13 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _options(
-    model: str, revision: str | None, method: str | None = None, activations: str | None = None
+    model: str, revision: str | None, method: str | None = None, **asked: str
 ) -> list[str]:
     found = detect(model, revision)
     method = method or ("fp8_int4" if found.fp8_int4 else found.quantization)
-    # A compact head would hide all but its labels, so of the model's settings only this one stays.
-    activations = activations or (found.config.get(settings.KEY) or {}).get("activations")
-    overrides = {settings.KEY: {"activations": activations} if activations else None}
+    stored = found.config.get(settings.KEY) or {}
+    asked = {key: stored[key] for key in _KEPT_SETTINGS if stored.get(key)} | asked
+    overrides = {settings.KEY: asked or None}
     options = ["--hf-overrides", json.dumps(overrides)]
     options += ["--quantization", method] if method else []
     return options + (["--revision", revision] if revision else [])

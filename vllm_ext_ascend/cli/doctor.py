@@ -75,7 +75,7 @@ def _as_text(report: dict[str, Any]) -> str:
     if "vllm" not in report["versions"]:
         lines.append("vLLM is not installed, so this machine cannot serve.")
     if report["kernels"]:
-        row = "{:<12}{:>6}  {:<22}{:>8}{:>8}".format
+        row = "{:<14}{:>6}  {:<24}{:>8}{:>8}".format
         lines += ["", "Speed is against a dense {} × {} matrix.".format(*report["matrix"])]
         lines.append(row("Format", "Tokens", "Kernel", "Error", "Speed"))
         for found in report["kernels"]:

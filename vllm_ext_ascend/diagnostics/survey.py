@@ -5,7 +5,7 @@ import functools
 import statistics
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import util
 
 import torch
@@ -18,7 +18,7 @@ from vllm_ext_ascend.kernels.cuda.vllm_kernel import without_an_engine
 from vllm_ext_ascend.kernels.reference import Reference
 from vllm_ext_ascend.kernels.samples import sample_weight
 from vllm_ext_ascend.weights.fp8_int4 import INT4
-from vllm_ext_ascend.weights.scheme import FP8, INT8, W8A8, Scheme, rotated
+from vllm_ext_ascend.weights.scheme import FP8, INT8, ROTATIONS, W8A8, Scheme, rotated
 
 ROWS, COLUMNS = 4096, 2048
 FORMATS = {
@@ -26,7 +26,7 @@ FORMATS = {
     "int4 g64": Scheme(4, 64),
     "W8A16": INT8,
     "W8A8": W8A8,
-    "rotated W8A8": rotated(W8A8, ROWS, COLUMNS),
+    "rotated W8A8": replace(W8A8, rotation=ROTATIONS[-1]),
     # The two of `fp8_int4`.
     "int4": INT4,
     "FP8": FP8,
@@ -58,6 +58,7 @@ def survey(device: torch.device, dtype: torch.dtype, problems: list[str]) -> Ite
     as_served = device.type == "cuda" and util.find_spec("vllm")
     with without_an_engine(dtype) if as_served else contextlib.nullcontext():
         for name, scheme in FORMATS.items():
+            scheme = rotated(scheme, ROWS, COLUMNS) if scheme.rotation else scheme
             matmul = Matmul(scheme, ROWS, COLUMNS, dtype, dtype)
             kernel, error = _first_sound(matmul, device, problems)
             packed = timing.pool(kernel.prepare(sample_weight(matmul).to(device)), device)
@@ -92,6 +93,7 @@ def _first_sound(
         error, problem = check(kernel, experts)
         if not problem:
             break
+        selection.require_working(device, kind.name, problem)
         what = f"{matmul.scheme}{' experts' * experts}"
         problems.append(f"the {kind.name} kernel failed its check for {what}: {problem}")
     return kernel, error

@@ -2,13 +2,15 @@
 
 import functools
 import importlib
+import os
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 
+from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.kernels.base import Kernel, Matmul
-from vllm_ext_ascend.kernels.check import check
+from vllm_ext_ascend.kernels.check import check, describe
 from vllm_ext_ascend.kernels.reference import Reference
 from vllm_ext_ascend.kernels.rotating import fitted
 from vllm_ext_ascend.logs import logger
@@ -18,6 +20,7 @@ PACKAGES = {
     "cuda": "vllm_ext_ascend.kernels.cuda",
     "npu": "vllm_ext_ascend.kernels.ascend",
 }
+SKIP_VARIABLE = "EXT_ASCEND_SKIP_KERNELS"
 # By `Kernel.key`, which is how a compiled graph names a kernel.
 SELECTED: dict[str, Kernel] = {}
 
@@ -43,7 +46,10 @@ def tuned(device: torch.device) -> Tuned:
 def candidates(
     matmul: Matmul, device: torch.device, experts: bool = False, repack: bool = True
 ) -> Iterator[type[Kernel]]:
+    skipped = {name.strip().lower() for name in os.environ.get(SKIP_VARIABLE, "").split(",")}
     for kind in (fitted(kind, matmul) for kind in tuned(device).kernels):
+        if kind.name in skipped:
+            continue
         takes = kind.takes_experts if experts else kind.takes
         if (repack or not kind.repacks) and takes(matmul, device):
             yield kind
@@ -61,11 +67,24 @@ def select(
         kernel = kind(matmul, device)
         if not (problem := check(kernel, experts).problem):
             break
+        require_working(device, kernel.name, problem)
         report_failure(kernel.name, str(matmul.scheme), device, problem)
     else:
         kernel = Reference(matmul, device)
     logger.debug("%s on %s takes the %s kernel", matmul, device, kernel.name)
     return SELECTED.setdefault(kernel.key, kernel)
+
+
+def require_working(device: torch.device, kernel: str, problem: str) -> None:
+    """Unlike a refused call, a fault on the device fails every later call of the process."""
+    try:
+        torch.ones(1, device=device).cpu()
+        torch.get_device_module(device).synchronize()
+    except RuntimeError as error:
+        raise InputError(
+            f"the {kernel} kernel failed its check ({problem}), and left {device} unusable "
+            f"({describe(error)}); start again with {SKIP_VARIABLE}='{kernel}'"
+        ) from error
 
 
 @functools.cache

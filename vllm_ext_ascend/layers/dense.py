@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from vllm_ext_ascend.constants import METHOD
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.files.loading import RESTORE
 from vllm_ext_ascend.layers import linear, parameters
@@ -60,7 +61,7 @@ def round_into(
     if not tensor.is_floating_point() or tensor.element_size() < 2:
         raise InputError(
             f"the checkpoint has weights of {tensor.dtype}, but config.json has no "
-            'quantization_config for them; drop "weights": "int8"'
+            f'quantization_config; pass --quantization {METHOD} if it is that, or drop "weights"'
         )
     if target.codes.is_meta:  # A reload first counts the elements that each call copies.
         for part in (target.codes[rows], target.scales[rows]):

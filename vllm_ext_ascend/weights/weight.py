@@ -92,17 +92,18 @@ def widen(scales: torch.Tensor) -> torch.Tensor:
 
 def decode_e4m3(codes: torch.Tensor) -> torch.Tensor:
     """Return the float32 values of e4m3 bytes, with no float8 operation."""
-    code = codes.to(torch.int32)
-    magnitude = code & 0x7F
+    signed = codes.view(torch.int8)
     # Moved into a float32, the exponent needs its bias raised from 7 to 127.
-    normal = (magnitude * 2**20 + 120 * 2**23).view(torch.float32)
-    value = torch.where(magnitude < 8, magnitude.float() * 2**-9, normal)
-    return torch.where(code < 0x80, value, -value)
+    bits = signed.to(torch.int32).bitwise_and_(0x7F).mul_(2**20).add_(120 * 2**23)
+    normal = bits.view(torch.float32)
+    # Below 2⁻⁶ a code has no leading one, and twice the step.
+    return torch.minimum(normal, (normal * 2).sub_(2**-6)).mul_(signed.float().sign_())
 
 
 def decode_e2m1(packed: torch.Tensor) -> torch.Tensor:
     """Return the float32 values of FP4 nibbles: 0 to 2 in halves, then 3, 4 and 6."""
     code = nibble_values(packed).float()  # Two's complement, so the sign is already on top.
-    magnitude = torch.where(code < 0, code + 8, code)
-    value = torch.maximum(magnitude / 2, torch.maximum(magnitude - 2, magnitude * 2 - 8))
-    return torch.where(code < 0, -value, value)
+    negative = (code / 8).floor_()  # -1 or 0.
+    magnitude = code.sub_(negative, alpha=8)
+    value = torch.maximum(magnitude / 2, torch.maximum(magnitude - 2, (magnitude - 4).mul_(2)))
+    return value.mul_(negative.mul_(2).add_(1))

@@ -120,7 +120,7 @@ class GroupedApart(Grouped):
     The operator gets zeros. The offsets' share is a dense product with each group's mean input.
     """
 
-    name = "grouped, offsets apart"
+    name = "grouped apart"
 
     @classmethod
     def takes(cls, matmul: Matmul, device: torch.device) -> bool:

@@ -150,6 +150,7 @@ def test_one_change_makes_a_legal_quantized_product_illegal(change, rule):
     [
         (lambda x: x.short() * 128, "mul of torch.int16", True),
         (lambda x: x & 15, "of torch.int8 runs on the AI CPU", False),
+        (lambda x: x ^ 8, "of torch.int8 runs on the AI CPU", False),
         (lambda x: x.int() >> 4, "of torch.int32 runs on the AI CPU", True),
         (lambda x: x.int() << 4, "of torch.int32 runs on the AI CPU", False),
         (lambda x: x.short().bfloat16(), "a cast from torch.int16", True),
@@ -167,6 +168,27 @@ def test_large_tensors_must_stay_on_the_ai_cores(step, rule, on_the_950):
             else:
                 with pytest.raises(Refused, match=rule):
                     step(large)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda x: x.short(),
+        lambda x: x.half().short(),
+        lambda x: x.float().short().half(),
+        lambda x: x.float().short().int(),
+        lambda x: x.float().byte(),
+        lambda x: x.long() & 15,
+    ],
+)
+def test_the_310p_does_less_on_its_ai_cores(step):
+    x = torch.ones(32, 32).char()
+    with npu_double.installed("A2") as double, double.graph_rules():
+        step(x)
+    with npu_double.installed("310P") as double, double.graph_rules():
+        x.float().short().float().int().char()
+        with pytest.raises(Refused, match="runs on the AI CPU"):
+            step(x)
 
 
 def test_calls_must_fit_the_wheels_schemas():

@@ -17,6 +17,8 @@ _INTEGERS = {int8, uint8, int16, int32, int64}
 _ON_AI_CORES = {
     "mul": (_FLOATS | _INTEGERS - {int16} | {torch.bool}, {int16}),
     "bitwise_and": ({int16, torch.uint16, int32, int64, torch.bool}, set()),
+    "bitwise_xor": ({int16, torch.uint16, int32, int64}, set()),
+    "floor": (_FLOATS, set()),
     "bitwise_right_shift": (set(), _INTEGERS),
     "bitwise_left_shift": (set(), set()),
     "embedding": (_FLOATS | _INTEGERS, {float8_e4m3fn}),
@@ -25,6 +27,8 @@ _ON_AI_CORES = {
 _ALIASES = {
     "and": "bitwise_and",
     "iand": "bitwise_and",
+    "xor": "bitwise_xor",
+    "ixor": "bitwise_xor",
     "rshift": "bitwise_right_shift",
     "irshift": "bitwise_right_shift",
     "lshift": "bitwise_left_shift",
@@ -32,14 +36,23 @@ _ALIASES = {
     "index_select": "embedding",
     "gather": "embedding",
 }
-_WIDE = _FLOATS | {int32}
-_CASTS = {
-    *((a, b) for a in _WIDE for b in _WIDE),
-    *((a, b) for a in (int8, uint8) for b in (*_WIDE, int16)),
-    *(pair for b in (float16, float32, int32) for pair in ((int16, b), (b, int16))),
-}
-_CASTS_OF_THE_950 = {(int16, bfloat16), *((float8_e4m3fn, b) for b in _FLOATS)}
-_JUDGED_CASTS = {dtype for pair in _CASTS | _CASTS_OF_THE_950 for dtype in pair}
+_NOT_ON_THE_310P = {("bitwise_and", int64), ("bitwise_xor", int64)}
+
+
+def _both_ways(these, those):
+    return {pair for a in these for b in those for pair in ((a, b), (b, a))}
+
+
+_BYTES = {int8, uint8}
+_OF_THE_310P = (
+    _both_ways({float16, float32, int32}, {float16, float32, int32, *_BYTES}) - {(float32, uint8)}
+) | _both_ways({int16}, {float32})
+_OF_A2 = _both_ways(_FLOATS | _BYTES | {int32}, _FLOATS | _BYTES | {int32}) | _both_ways(
+    {int16}, {float16, float32, int32, *_BYTES}
+)
+_OF_THE_950 = _OF_A2 | _both_ways({int16}, {bfloat16}) | _both_ways({float8_e4m3fn}, _FLOATS)
+_CASTS = {"310P": _OF_THE_310P, "A2": _OF_A2, "A3": _OF_A2, "950": _OF_THE_950}
+_JUDGED_CASTS = {dtype for pair in _OF_THE_950 for dtype in pair}
 
 
 class GraphRules(TorchDispatchMode):
@@ -68,8 +81,10 @@ class GraphRules(TorchDispatchMode):
 
     def judge_large(self, name, args, result):
         new = self.chip == "950"
-        if rule := _ON_AI_CORES.get(_ALIASES.get(name, name)):
+        name = _ALIASES.get(name, name)
+        if rule := _ON_AI_CORES.get(name):
             allowed = result.dtype in rule[0] or (new and result.dtype in rule[1])
+            allowed &= self.chip != "310P" or (name, result.dtype) not in _NOT_ON_THE_310P
             require(allowed, f"{name} of {result.dtype} runs on the AI CPU")
         if name == "index_copy":
             first = args[1] % result.ndim == 0
@@ -77,5 +92,5 @@ class GraphRules(TorchDispatchMode):
         if name in ("to_copy", "copy"):
             pair = args[name == "copy"].dtype, result.dtype
             judged = pair[0] != pair[1] and set(pair) <= _JUDGED_CASTS
-            allowed = pair in _CASTS or (new and pair in _CASTS_OF_THE_950)
+            allowed = pair in _CASTS[self.chip]
             require(allowed or not judged, "a cast from {} to {} runs on the AI CPU".format(*pair))

@@ -12,11 +12,14 @@ def pack_nibbles(values: torch.Tensor) -> torch.Tensor:
 def nibble_values(packed: torch.Tensor) -> torch.Tensor:
     """Return the signed nibbles of each byte as float16, the low one first.
 
-    Ascend has no shifts and no 8-bit AND on its AI cores, so this uses neither.
+    Ascend's AI cores have no shifts and no 8-bit AND, and the 310P's cannot cast a byte to int16.
+    So this is float16 arithmetic, in which every step is exact.
     """
-    pairs = packed.view(torch.int8).to(torch.int16)
-    low = (pairs & 7).half() - (pairs & 8).half()
-    return torch.stack((low, (pairs & ~0x0F).half() / 16), dim=-1).flatten(-2)
+    sixteenths = packed.view(torch.int8).half().mul_(1 / 16)
+    high = sixteenths.floor()
+    # What is left after the nearest integer lies in [-8, 7] sixteenths, as a signed nibble does.
+    low = sixteenths.sub_((sixteenths + 0.5).floor_()).mul_(16)
+    return torch.stack((low, high), dim=-1).flatten(-2)
 
 
 def unpack_nibbles(packed: torch.Tensor) -> torch.Tensor:
@@ -26,9 +29,11 @@ def unpack_nibbles(packed: torch.Tensor) -> torch.Tensor:
 
 def codes_of_words(words: torch.Tensor, bits: int) -> torch.Tensor:
     """Return the codes in int32 words that hold them unsigned, filled from the low bits."""
-    # Flipping a code's top bit takes away the 8 or 128 that made it unsigned.
-    codes = words.contiguous().view(torch.uint8) ^ (0x88 if bits == 4 else 0x80)
-    return codes if bits == 4 else codes.view(torch.int8)
+    # Flipping a code's top bit takes away the 8 or 128 that made it unsigned. Ascend's AI cores
+    # have no 8-bit XOR, so whole words are flipped.
+    top_bits = (0x8888_8888 if bits == 4 else 0x8080_8080) - 2**32
+    flipped = words.contiguous().view(torch.int32) ^ top_bits
+    return flipped.view(torch.uint8 if bits == 4 else torch.int8)
 
 
 def words_of_codes(codes: torch.Tensor, bits: int) -> torch.Tensor:

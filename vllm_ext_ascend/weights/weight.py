@@ -87,7 +87,8 @@ def widen(scales: torch.Tensor) -> torch.Tensor:
     """Return scales as float32, with no BF16 operation: the Ascend 310P has none."""
     if scales.dtype != torch.bfloat16:
         return scales.float()
-    return (scales.view(torch.int16).to(torch.int32) * 2**16).view(torch.float32)
+    # Its AI cores cast int16 to float32 alone.
+    return (scales.view(torch.int16).float().to(torch.int32) * 2**16).view(torch.float32)
 
 
 def decode_e4m3(codes: torch.Tensor) -> torch.Tensor:

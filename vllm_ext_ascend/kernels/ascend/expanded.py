@@ -3,6 +3,7 @@
 import torch
 from torch.nn import functional
 
+from vllm_ext_ascend.kernels.ascend.chips import chip
 from vllm_ext_ascend.kernels.ascend.operands import factors
 from vllm_ext_ascend.kernels.base import HALVES, Matmul, Operands
 from vllm_ext_ascend.kernels.blocks import EXPANDED_WEIGHTS, BlockedKernel
@@ -47,5 +48,7 @@ def _e4m3_over_256(codes: torch.Tensor) -> torch.Tensor:
 
     Small codes become subnormal. The check at load finds a chip that flushes those to zero.
     """
-    shifted = codes.view(torch.int8).half().mul_(128).to(torch.int16)
-    return shifted.bitwise_and_(~0x407F).view(torch.float16)
+    shifted = codes.view(torch.int8).half().mul_(128)
+    if chip() == "310P":  # Its AI cores reach int16 from float32 alone.
+        shifted = shifted.float()
+    return shifted.to(torch.int16).bitwise_and_(~0x407F).view(torch.float16)

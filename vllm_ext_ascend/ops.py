@@ -16,6 +16,7 @@ import torch
 from torch.nn import functional
 
 from vllm_ext_ascend.kernels import dispatch, selection
+from vllm_ext_ascend.kernels.ascend.chips import turn_jit_off
 from vllm_ext_ascend.kernels.base import Kernel, Matmul
 from vllm_ext_ascend.kernels.check import Outcome, check
 from vllm_ext_ascend.kernels.reference import Reference
@@ -62,6 +63,7 @@ class Backend:
     embedding = staticmethod(embedding)
 
     def __init__(self, device: torch.device) -> None:
+        turn_jit_off(device)
         self.device = device
         self.problem = selection.tuned(device).problem
         self._outcomes: dict[torch.dtype, dict[Kernel, Outcome]] = {}

@@ -104,7 +104,11 @@ class NpuDouble(types.ModuleType):
         self.calls = []
         self.templates = []  # For each matmul, CANN's template and its workspace bytes.
         self.faulty, self.fault = set(), None  # Operators that would fault, and the first that did.
-        self.npu = types.SimpleNamespace(get_soc_version=lambda: SOC_VERSIONS[chip])
+        self.jit = chip == "310P"  # Whether operators are compiled as they are called.
+        self.npu = types.SimpleNamespace(
+            get_soc_version=lambda: SOC_VERSIONS[chip],
+            set_compile_mode=lambda jit_compile=False: setattr(self, "jit", jit_compile),
+        )
 
     def __getattr__(self, name):
         if name not in schemas():

@@ -14,6 +14,7 @@ from vllm_ext_ascend.head.examples import Example
 from vllm_ext_ascend.head.file import write_fitted_head
 from vllm_ext_ascend.head.frame import FittedPrompt
 from vllm_ext_ascend.head.hidden_states import last_hidden_states
+from vllm_ext_ascend.kernels.ascend.chips import turn_jit_off
 
 
 def fit_head(
@@ -47,6 +48,7 @@ def _load_model(model: str, revision: str | None) -> Any:
             f"Transformers finds no {min(missing)} in {model}; fit on the unquantized model"
         )
     if device := torch.accelerator.current_accelerator(check_available=True):
+        turn_jit_off(device)
         return network.to(device)
     # A CPU emulates any other 16-bit arithmetic, several times slower than float32.
     native = network.dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()

@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 from vllm_ext_ascend.errors import InputError, first_line
 from vllm_ext_ascend.files import hub
+from vllm_ext_ascend.kernels.ascend.chips import turn_jit_off
 from vllm_ext_ascend.quantizer.experts import DOWN, Matrix
 from vllm_ext_ascend.quantizer.gptq import Moments, round_calibrated
 from vllm_ext_ascend.quantizer.layerwise import Layerwise
@@ -43,6 +44,7 @@ class Calibrated:
                 "never run; drop --calibrate"
             )
         device = _device(calibration.device)
+        turn_jit_off(device)
         tokenizer = hub.load_tokenizer(source.folder)
         length = min(WINDOW, getattr(source.family.text, "max_position_embeddings", WINDOW))
         windows = spread_windows(calibration.corpus.mixed(), tokenizer, calibration.tokens, length)

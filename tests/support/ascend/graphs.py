@@ -1,6 +1,7 @@
 """The double of ACL graphs: Python runs only at capture, and a replay repeats its operators."""
 
 import contextlib
+import sys
 import traceback
 from typing import ClassVar
 
@@ -9,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from tests.support.ascend.runtime import Idle
+from tests.support.npu_double import require
 
 _WAITS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
@@ -20,6 +22,7 @@ class Graph:
     waits: ClassVar = set()
 
     def capture_begin(self, **_):
+        require(not sys.modules["torch_npu"].jit, "a graph cannot capture operators under JIT")
         self.program = Graph.steps = []
 
     def capture_end(self):

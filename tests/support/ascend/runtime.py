@@ -9,7 +9,7 @@ import torch
 
 MEMORY = 2**30
 _IGNORED = (
-    "set_device synchronize empty_cache set_stream set_compile_mode reset_peak_memory_stats "
+    "set_device synchronize empty_cache set_stream reset_peak_memory_stats "
     "graph_pool_handle manual_seed_all"
 )
 
@@ -51,6 +51,7 @@ def install(npu):
         | dict.fromkeys(("current_stream", "default_stream"), lambda *_, **__: stream)
         | dict.fromkeys(("is_available", "is_initialized"), lambda: True),
         get_soc_version=npu.npu.get_soc_version,
+        set_compile_mode=npu.npu.set_compile_mode,
         current_device=lambda: "cpu",
         device_count=lambda: 2,
         get_device_name=lambda *_: f"Ascend {npu.chip} double",

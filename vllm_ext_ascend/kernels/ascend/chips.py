@@ -1,5 +1,8 @@
-"""Which chip this is."""
+"""Which chip this is, and what it needs before its first operator."""
 
+import torch
+
+DEVICE_TYPE = "npu"
 _SOC_VERSIONS = {
     "310P": range(200, 206),
     "A2": range(220, 226),
@@ -16,3 +19,15 @@ def chip() -> str:
         if version in versions:
             return name
     raise RuntimeError(f"SoC version {version} is none of {', '.join(_SOC_VERSIONS)}")
+
+
+def turn_jit_off(device: torch.device) -> None:
+    """Do as vllm-ascend's worker does. This holds for the whole process.
+
+    By default the 310P compiles an operator for each new shape, and a graph cannot capture that.
+    """
+    if device.type == DEVICE_TYPE:
+        import torch_npu
+
+        if torch_npu.npu.get_soc_version() in _SOC_VERSIONS["310P"]:
+            torch_npu.npu.set_compile_mode(jit_compile=False)

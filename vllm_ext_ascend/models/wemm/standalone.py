@@ -14,6 +14,7 @@ from transformers import Qwen3_5Config, Qwen3_5Model, Qwen3_5PreTrainedModel
 
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.files.shards import Checkpoint
+from vllm_ext_ascend.kernels.ascend.chips import turn_jit_off
 from vllm_ext_ascend.models import wemm
 from vllm_ext_ascend.models.wemm.inputs import Inputs
 from vllm_ext_ascend.models.wemm.loading import load_checkpoint
@@ -56,6 +57,7 @@ class WeMMEmbedding(Qwen3_5PreTrainedModel):
         self.config.name_or_path = checkpoint.folder.absolute()
         for rotary in self._rotaries():  # Their tables are computed, not stored.
             self._init_weights(rotary.to_empty(device="cpu"))
+        turn_jit_off(torch.device(device_map))
         return self.requires_grad_(False).to(device_map, dtype).eval()
 
     @functools.cached_property

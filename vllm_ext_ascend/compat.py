@@ -58,6 +58,11 @@ def scales_latent_norms() -> bool:
     return vllm_line() != "0.30"
 
 
+def prefills_float16_delta_nets() -> bool:
+    """Whether vllm-ascend reads a float16 model's prompts with Triton, not with its BF16 kernel."""
+    return vllm_line() != "0.30"
+
+
 def load_chat_template(template: str | None) -> str | None:
     home = "entrypoints" if vllm_line() == "0.30" else "renderers"
     return import_module(f"vllm.{home}.chat_utils").load_chat_template(template)

@@ -19,6 +19,7 @@ _PROPOSERS = (
     "vllm.v1.worker.gpu.spec_decode.speculator:DraftModelSpeculator",
     "vllm_ascend.spec_decode.llm_base_proposer:AscendSpecDecodeBaseProposer",
 )
+_VENDORS_DETECTION = "vllm_ascend.quantization.utils:maybe_auto_detect_quantization"
 _V2_SAMPLER = "vllm.v1.worker.gpu.spec_decode.rejection_sampler:RejectionSampler"
 
 HOOKS = [
@@ -49,6 +50,16 @@ HOOKS = [
         "models.norms:fold_after_reload",
         "A reload may write to a norm's weight directly, and leave its folded copy behind.",
     ),
+    Hook(
+        "vllm.config.model:_get_and_verify_dtype",
+        "models.delta_net:choose_dtype",
+        "Ascend's kernels for a gated delta net take BF16 alone. Only this sees an `auto` dtype.",
+    ),
+    Hook(
+        "vllm.config.vllm:VllmConfig.try_verify_and_update_config",
+        "models.delta_net:check_state",
+        "Nor do they take a state in float16.",
+    ),
     # Files
     Hook(
         f"{_LOADERS}.default_loader:DefaultModelLoader._prepare_weights",
@@ -66,6 +77,17 @@ HOOKS = [
         "layers.claim:claim",
         "Takes the checkpoints that vllm-ascend cannot load. vLLM's own way to claim one is not "
         "told where the model is.",
+    ),
+    Hook(
+        _VENDORS_DETECTION,
+        "vendor_config:detect_quantization",
+        "It takes our claim for the user's flag, and advises a flag under which loading fails.",
+    ),
+    Hook(
+        _VENDORS_DETECTION,
+        "vendor_config:unfuse_experts",
+        "The one call that follows the reading of a checkpoint's headers, and comes before "
+        "vllm-ascend reads its own options.",
     ),
     # Drafting and metrics
     *(

@@ -9,7 +9,14 @@ from tests.mtp import checks
 from tests.mtp.reference import Reference
 from tests.support import models
 from tests.support.decoding import assert_decodes_like, decode
-from tests.support.engine import WITHOUT_PLUGIN, EngineError, in_process, run_engine, with_engine
+from tests.support.engine import (
+    WITHOUT_PLUGIN,
+    EngineError,
+    half_dtype,
+    in_process,
+    run_engine,
+    with_engine,
+)
 from vllm_ext_ascend.cli import main
 from vllm_ext_ascend.patching import after_import
 
@@ -37,10 +44,10 @@ def speculate(llm):
     return decoded, acceptance, checks.first_draft(llm) if llm.model_config.enforce_eager else None
 
 
-def assert_speculates(outcome, folder):
+def assert_speculates(outcome, folder, on):
     decoded, acceptance, draft = outcome
     reference = Reference(folder)
-    assert_decodes_like(decoded, reference.target, TOLERANCE["float16"])
+    assert_decodes_like(decoded, reference.target, TOLERANCE[half_dtype(folder, on)])
     assert 0.2 < acceptance < 0.95
     if draft:
         assert len(draft.logits) == 2
@@ -61,7 +68,7 @@ def assert_speculates(outcome, folder):
 def test_text_and_drafts(checkpoint, on, name, options):
     folder = checkpoint(name, **VARIANTS[name])
     outcome = run_engine(speculate, folder, on=on, **OPTIONS, **options)
-    assert_speculates(outcome, folder)
+    assert_speculates(outcome, folder, on)
     assert_graphs_ran(outcome[0], on, options)
 
 
@@ -72,14 +79,14 @@ def test_text_and_drafts(checkpoint, on, name, options):
 def test_in_fp8_int4(checkpoint, tmp_path, on, name, options):
     main(["quantize", str(checkpoint(name, **VARIANTS[name])), "-o", str(tmp_path / "model")])
     outcome = run_engine(speculate, tmp_path / "model", on=on, env=EXACT, **OPTIONS, **options)
-    assert_speculates(outcome, tmp_path / "model")
+    assert_speculates(outcome, tmp_path / "model", on)
 
 
 def test_identity_experts_through_mc2_and_all_to_all(checkpoint):
     """An A3 takes the first for small batches and the second for large ones."""
     folder = checkpoint("longcat", **VARIANTS["longcat"])
     outcome = run_engine(speculate, folder, on="A3", **OPTIONS, **EXPERTS)
-    assert_speculates(outcome, folder)
+    assert_speculates(outcome, folder, "A3")
     calls = set(outcome[0].activity["calls"])
     assert {"npu_moe_distribute_dispatch_v2", "npu_moe_token_permute"} <= calls
 
@@ -92,7 +99,7 @@ def speculate_and_look(llm):
 def test_the_drafter_shares_its_tables(checkpoint, name):
     folder = checkpoint(name, **VARIANTS[name])
     outcome, tensors = run_engine(speculate_and_look, folder, on="A2", **OPTIONS)
-    assert_speculates(outcome, folder)
+    assert_speculates(outcome, folder, "A2")
     tables = [key for key, (_, shape) in tensors.items() if shape == (320, 128)]
     assert tables == (["own_embedding.weight"] if name == "longcat" else [])
 

@@ -33,7 +33,7 @@ def worst_error(batches, folder):
 
 
 def error_at_the_limit(model, **options):
-    options |= {"dtype": "float16", "max_model_len": LIMIT, "speculative": BY_CHANCE, "drafts": 3}
+    options |= {"max_model_len": LIMIT, "speculative": BY_CHANCE, "drafts": 3}
     batches = jobs.run(decode_to_the_limit, model, **options)
     assert [len(tokens) for tokens in batches[0].tokens] == [LIMIT - len(p) for p in PROMPTS]
     return worst_error(batches, model[0])
@@ -42,12 +42,12 @@ def error_at_the_limit(model, **options):
 @pytest.mark.parametrize("overlapped", [True, False], ids=["async", "sync"])
 @pytest.mark.parametrize("on", engines("A2", "cuda", "npu"))
 def test_right_up_to_the_limit(pair, on, overlapped):
-    assert error_at_the_limit(pair("erring_qwen3_next"), on=on, async_scheduling=overlapped) < 0.02
+    assert error_at_the_limit(pair("erring_qwen3_next"), on=on, async_scheduling=overlapped) < 0.03
 
 
 def test_vllm_ascend_alone_is_wrong_there(pair):
     """Once this fails, the hooks of `short_steps` can go."""
-    assert error_at_the_limit(pair("erring_qwen3_next"), on="A2", env=WITHOUT_PLUGIN) > 0.1
+    assert error_at_the_limit(pair("erring_qwen3_next"), on="A2", env=WITHOUT_PLUGIN) > 0.08
 
 
 def decode_a_cached_prompt(llm):
@@ -67,10 +67,9 @@ def test_with_prefix_caching(pair, on):
         decode_a_cached_prompt,
         model,
         on=on,
-        dtype="float16",
         speculative=BY_CHANCE,
         drafts=3,
         **options,
     )
     assert blocks_hit >= 1
-    assert worst_error(batches, model[0]) < 0.02
+    assert worst_error(batches, model[0]) < 0.03

@@ -11,7 +11,7 @@ from tests.mtp import checks
 from tests.mtp.reference import Reference
 from tests.support import layouts, models, mtp_models
 from tests.support.decoding import assert_decodes_like, decode
-from tests.support.engine import configured, engines, in_process, run_engine
+from tests.support.engine import configured, engines, half_dtype, in_process, run_engine
 from tests.support.layouts import LINEARS, Spec
 
 EXPERTS = r".*\.experts\.\d+\."
@@ -72,7 +72,7 @@ def test_int4_experts_with_mtp(tmp_path, name, on):
     getattr(mtp_models, name)(tmp_path / "dense", 0.25)
     specs = {rf"{EXPERTS}|.*\.(q_a|kv_a|q|k|v|o)_proj": Spec(4, 64)}
     folder = layouts.save(tmp_path / "dense", tmp_path / "model", CT, specs)
-    dtype = checks.DTYPES[name] if on == "cpu" else "float16"
+    dtype = checks.DTYPES[name] if on == "cpu" else half_dtype(folder, on)
     decoded, acceptance, draft = run_engine(
         *(speculate, folder),
         on=on,

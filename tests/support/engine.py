@@ -11,6 +11,7 @@ import os
 import pickle
 import tempfile
 import traceback
+from pathlib import Path
 
 import pytest
 import torch
@@ -31,8 +32,8 @@ DEFAULTS = {
     "max_logprobs": -1,
     "logprobs_mode": "raw_logits",
 }
-# Float16 suits every chip. Ascend's runner ignores `logprobs_mode`, so no engine is asked for it.
-_OFF_THE_CPU = {"dtype": "float16", "logprobs_mode": "raw_logprobs", "gpu_memory_utilization": 0.3}
+# Ascend's runner ignores `logprobs_mode`, so no engine is asked for it.
+_OFF_THE_CPU = {"logprobs_mode": "raw_logprobs", "gpu_memory_utilization": 0.3}
 GRAPH_SIZES = {"max_cudagraph_capture_size": 8}
 # Lengths on both sides of each threshold of the CPU kernels.
 PROMPTS = [[7 + (31 * i + 17 * length) % 250 for i in range(length)] for length in (2, 9, 70)]
@@ -49,6 +50,13 @@ def engines(*names):
 
 def engine_marks(on):
     return [getattr(pytest.mark, on)] if on in DEVICES else []
+
+
+def half_dtype(model, on):
+    """Float16, which allows the tighter tolerance, unless Ascend's gated delta net needs BF16."""
+    config = Path(model, "config.json")
+    recurrent = config.exists() and '"linear_attention"' in config.read_text()
+    return "bfloat16" if recurrent and on in ("A2", "A3", "950", "npu") else "float16"
 
 
 def in_process(function, *arguments, on="cpu", env=None):
@@ -121,7 +129,7 @@ def with_engine(job, model, *arguments, on="cpu", graphs=False, **options):
     from vllm import LLM
 
     if on != "cpu":
-        options = _OFF_THE_CPU | options
+        options = _OFF_THE_CPU | {"dtype": half_dtype(model, on)} | options
     if graphs:
         options = {"enforce_eager": False, "compilation_config": GRAPH_SIZES} | options
         if on in ascend.CHIPS:

@@ -1,9 +1,15 @@
-"""The gated delta net's kernels in `fla_npu`. These follow vllm-ascend's calls, not a schema."""
+"""The gated delta net's kernels in `fla_npu`. These follow vllm-ascend's calls, not a schema.
+
+The recurrent kernel's dtypes are those of its definition in flash-linear-attention-npu. That the
+chunked one takes BF16 alone is vllm-ascend 0.35's word.
+"""
 
 import itertools
 
 import torch
 from torch.nn import functional
+
+from tests.support.npu_double import require
 
 
 def _spans(starts):
@@ -55,7 +61,18 @@ def _steps(q, k, v, g, beta, state, scale):
         yield (state @ q[t][..., None])[..., 0] * scale, state
 
 
-def recurrent_gated_delta_rule(
+def _require_bf16(q, k, v):
+    require(q.dtype == k.dtype == v.dtype == torch.bfloat16, "query, key and value must be BF16")
+
+
+def recurrent_gated_delta_rule(q, k, v, states, g, beta, **rest):
+    _require_bf16(q, k, v)
+    dtypes = {states.dtype, g.dtype, beta.dtype}
+    require(dtypes <= {torch.bfloat16, torch.float32}, "state, g and beta: BF16 or float32")
+    return recur(q, k, v, states, g, beta, **rest)
+
+
+def recur(
     q, k, v, states, g, beta, scale, actual_seq_lengths, ssm_state_indices, num_accepted_tokens=None
 ):
     out = torch.zeros_like(v)
@@ -68,6 +85,7 @@ def recurrent_gated_delta_rule(
 
 
 def chunk_gated_delta_rule_fwd(q, k, v, g, beta, initial_state, cu_seqlens, scale, **rest):
+    _require_bf16(q, k, v)
     q, k, v = (x[0].transpose(0, 1) if rest["layout"] == "BNSD" else x[0] for x in (q, k, v))
     if rest["use_qk_l2norm_in_kernel"]:
         q, k = (functional.normalize(x.float(), dim=-1) for x in (q, k))

@@ -22,9 +22,7 @@ def npu_causal_conv1d_310(x, weight, bias, conv_states, query_start_loc, cache_i
 def npu_recurrent_gated_delta_rule_310(query, key, value, state, g, beta, scale_value, **rest):
     lengths = torch.nn.functional.pad(rest["actual_seq_lengths"], (1, 0))
     slots, accepted = rest["ssm_state_indices"], rest["num_accepted_tokens"]
-    return delta_net.recurrent_gated_delta_rule(
-        query, key, value, state, g, beta, scale_value, lengths, slots, accepted
-    )
+    return delta_net.recur(query, key, value, state, g, beta, scale_value, lengths, slots, accepted)
 
 
 def chunk_gated_delta_rule_fwd_h_vllm(k, w, u, g, initial_state, chunk_size, cu_seqlens, **_):

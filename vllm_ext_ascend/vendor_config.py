@@ -1,0 +1,45 @@
+"""Tell vllm-ascend's config step what it cannot know about a checkpoint that this plugin loads."""
+
+from collections.abc import Callable
+
+from vllm.config import ModelConfig, VllmConfig
+
+from vllm_ext_ascend.constants import LOADER, METHOD
+from vllm_ext_ascend.errors import InputError
+from vllm_ext_ascend.logs import logger
+
+_FUSION = "enable_fused_mc2"
+
+
+def detect_quantization(original: Callable[[VllmConfig], None], config: VllmConfig) -> None:
+    """Once a method is chosen, the original only logs: that the user chose it, or chose wrongly."""
+    if not _is_ours(config.model_config):
+        original(config)
+
+
+def unfuse_experts(original: Callable[[VllmConfig], None], config: VllmConfig) -> None:
+    """MC2 fuses the exchange of tokens with the experts' matmuls, which must then be its own."""
+    original(config)
+    extra = config.additional_config if isinstance(config.additional_config, dict) else {}
+    backend = config.kernel_config.moe_backend
+    forced = backend.startswith("deep_gemm_mega_moe")  # vllm-ascend 0.35 then sets the option.
+    if not (forced or extra.get(_FUSION)) or not _has_quantized_experts(config):
+        return
+    cause = "its fused operator cannot read the quantized experts that this plugin loads"
+    if forced:
+        raise InputError(f"--moe-backend {backend} cannot work: {cause}; drop --moe-backend")
+    logger.warning("%s is turned off: %s", _FUSION, cause)
+    config.additional_config = extra | {_FUSION: 0}
+
+
+def _is_ours(model: ModelConfig | None) -> bool:
+    return model is not None and model.quantization in (LOADER, METHOD)
+
+
+def _has_quantized_experts(config: VllmConfig) -> bool:
+    """The option holds for the whole worker, so a drafter's experts count too."""
+    drafter = config.speculative_config and config.speculative_config.draft_model_config
+    methods = [config.quant_config] if _is_ours(config.model_config) else []
+    if _is_ours(drafter) and drafter.model != config.model_config.model:
+        methods.append(VllmConfig.get_quantization_config(drafter, config.load_config))
+    return any(".experts." in name for method in methods for name in method.inventory.modules)

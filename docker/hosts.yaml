@@ -2,10 +2,18 @@
 services:
   server:
     command: serve ${MODEL:-HuggingFaceTB/SmolLM2-360M-Instruct} ${OPTIONS:-}
-    environment: [HF_TOKEN, VLLM_API_KEY, VLLM_CPU_KVCACHE_SPACE, EXT_ASCEND_INT8]
+    environment:
+      - HF_TOKEN
+      - HF_ENDPOINT
+      - VLLM_USE_MODELSCOPE
+      - MODELSCOPE_API_TOKEN
+      - VLLM_API_KEY
+      - VLLM_CPU_KVCACHE_SPACE
+      - EXT_ASCEND_INT8
     ipc: host
     volumes:
       - ${HOME}/.cache/huggingface:/root/.cache/huggingface
+      - ${HOME}/.cache/modelscope:/root/.cache/modelscope
       - ${MODELS:-../models}:/models
 
   chip-a2: &published

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field, StrictBool, StrictStr, ValidationError
 
 from vllm_ext_ascend.errors import InputError
+from vllm_ext_ascend.files.hub import fetch_file
 
 KEY = "ext_ascend"
 HEAD_VARIABLE = "JEV_LINEAR_HEAD"
@@ -69,12 +70,8 @@ def _find(setting: str, path: Path, model: str, revision: str | None) -> Path:
     for place in (path.expanduser(), Path(model) / path):
         if place.is_file():
             return place.resolve()
-    missing = InputError(f"{setting} names {path}, which is not a file; check the path")
-    if path.expanduser().is_absolute() or ".." in path.parts or Path(model).exists():
-        raise missing
-    from huggingface_hub import hf_hub_download
-
-    try:
-        return Path(hf_hub_download(model, path.as_posix(), revision=revision)).resolve()
-    except Exception as error:  # The hub's errors come from several HTTP libraries.
-        raise missing from error
+    inside = not path.expanduser().is_absolute() and ".." not in path.parts
+    on_hub = inside and not Path(model).exists()
+    if on_hub and (fetched := fetch_file(model, path.as_posix(), revision)):
+        return fetched.resolve()
+    raise InputError(f"{setting} names {path}, which is not a file; check the path")

@@ -62,7 +62,7 @@ def _small_files(model: str, revision: str | None) -> Path | None:
         require_hub_name(model)
     try:
         return locate(model, revision)
-    except InputError as error:  # vLLM knows more places, such as ModelScope.
+    except InputError as error:  # vLLM may still find it, and has the last word.
         logger.warning("Nothing is detected: %s", error)
         return None
 

@@ -34,7 +34,7 @@ def add_to(commands: Commands) -> None:
         description=f"{__doc__} Other options, such as --tensor-parallel-size, go to vLLM.",
         allow_abbrev=False,
     )
-    parser.add_argument("model", metavar="ORIGINAL", help="a folder or a Hugging Face hub name")
+    parser.add_argument("model", metavar="ORIGINAL", help="a folder or a hub name")
     parser.add_argument("other", metavar="OTHER", help="its compressed copy, likewise")
     add_corpus(parser, "corpus", "text like the model's work, which it was not calibrated on")
     parser.add_argument("--revision", help="the hub branch, tag or commit of ORIGINAL")

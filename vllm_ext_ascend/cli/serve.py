@@ -34,7 +34,7 @@ _READ_SAFETENSORS = (
 
 def add_to(commands: Commands) -> None:
     parser = commands.add_parser("serve", help=__doc__, description=__doc__, allow_abbrev=False)
-    parser.add_argument("model", metavar="MODEL", help="a folder or a Hugging Face hub name")
+    parser.add_argument("model", metavar="MODEL", help="a folder or a hub name")
     parser.add_argument(
         "--choice", action="store_true", help="keep only the label rows of the output layer"
     )

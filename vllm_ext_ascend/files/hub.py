@@ -1,10 +1,15 @@
-"""Find a model's files, in a folder or on the Hugging Face hub."""
+"""Find a model's files, in a folder or on the hub that vLLM would use.
 
+That is ModelScope if `VLLM_USE_MODELSCOPE` is set, and else Hugging Face or its `HF_ENDPOINT`.
+"""
+
+import glob
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from vllm_ext_ascend.errors import InputError, first_line
+from vllm_ext_ascend.files import model_scope
 
 # Weights in any format, and folders that hold a second copy of a model or its training logs.
 BULK = (
@@ -24,20 +29,66 @@ def locate(model: str, revision: str | None = None, weights: Sequence[str] = ())
     """Return the model's folder. From the hub, fetch its small files and the named `weights`."""
     if Path(model).is_dir():
         return Path(model)
-    from huggingface_hub import snapshot_download
-
     require_hub_name(model)
     try:
-        revision = _commit(model, revision)
+        if not model_scope.chosen():
+            revision = _commit(model, revision)
         if weights:
-            return Path(snapshot_download(model, revision=revision, allow_patterns=list(weights)))
-        folder = Path(snapshot_download(model, revision=revision, ignore_patterns=list(BULK)))
+            return _download(model, revision, allow_patterns=list(weights))
+        folder = _download(model, revision, ignore_patterns=list(BULK))
         if any(folder.glob(SMALL_LAYERS)):
-            snapshot_download(model, revision=folder.name, allow_patterns=SMALL_LAYERS)
+            _download(model, pinned(folder, revision), allow_patterns=[SMALL_LAYERS])
         return folder
+    except InputError:
+        raise
     except Exception as error:  # The hub's errors come from several HTTP libraries.
+        lookup = "lookup on ModelScope" if model_scope.chosen() else "hub lookup"
         cause = first_line(error)
-        raise InputError(f"{model} is not a folder, and the hub lookup failed: {cause}") from error
+        raise InputError(f"{model} is not a folder, and the {lookup} failed: {cause}") from error
+
+
+def pinned(folder: Path, revision: str | None) -> str | None:
+    """Return the revision that keeps later downloads in step with what `locate` returned.
+
+    A Hugging Face snapshot is named after its commit. ModelScope takes only branches and tags.
+    """
+    return revision if model_scope.chosen() else folder.name
+
+
+def may_be_stale(model: str) -> bool:
+    """Whether a file that is already in the model's folder may belong to another revision."""
+    return model_scope.chosen() and not model_scope.offline() and not Path(model).is_dir()
+
+
+def fetch_file(model: str, name: str, revision: str | None) -> Path | None:
+    """Download one file of a model on the hub, if it has it."""
+    if model_scope.chosen():
+        path = locate(model, revision, [glob.escape(name)]) / name
+        return path if path.is_file() else None
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(model, name, revision=revision))
+    except Exception:  # The hub's errors come from several HTTP libraries.
+        return None
+
+
+def for_transformers(model: str, revision: str | None) -> str:
+    """Return what to give `from_pretrained`, which by itself would ask only Hugging Face."""
+    if not model_scope.chosen():
+        return model
+    folder = locate(model, revision, ["*.json", "*.safetensors"])
+    if not any(folder.glob("model*.safetensors")):
+        locate(model, revision, ["pytorch_model*.bin"])
+    return str(folder)
+
+
+def _download(model: str, revision: str | None, **patterns: Any) -> Path:
+    if model_scope.chosen():
+        return model_scope.download(model, revision, **patterns)
+    from huggingface_hub import snapshot_download
+
+    return Path(snapshot_download(model, revision=revision, **patterns))
 
 
 def _commit(model: str, revision: str | None) -> str | None:

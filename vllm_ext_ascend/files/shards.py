@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from safetensors import SafetensorError, safe_open
 
 from vllm_ext_ascend.errors import InputError, first_line
-from vllm_ext_ascend.files import hub
+from vllm_ext_ascend.files import hub, model_scope
 from vllm_ext_ascend.files.disk import read_json
 from vllm_ext_ascend.files.side_files import is_side_file
 
@@ -54,8 +54,8 @@ class Checkpoint:
 
     def __init__(self, model: str, revision: str | None = None) -> None:
         self.folder = hub.locate(model, revision)
-        # A snapshot is named after its commit, which keeps later downloads in step with it.
-        self._fetch = functools.partial(hub.locate, model, self.folder.name)
+        self._fetch = functools.partial(hub.locate, model, hub.pinned(self.folder, revision))
+        self._may_be_stale = hub.may_be_stale(model)
         self.config = read_json(self.folder / "config.json")
         self._headers: dict[str, dict[str, Header]] = {}
         self._listed: dict[str, str] = {}
@@ -76,7 +76,7 @@ class Checkpoint:
 
     def file(self, name: str) -> Path:
         """Return the path of one of the model's files, which is there if the model has it."""
-        if not (self.folder / name).exists():
+        if self._may_be_stale or not (self.folder / name).exists():
             self._fetch([glob.escape(name)])
         return self.folder / name
 
@@ -130,15 +130,24 @@ def model_headers(model: str, revision: str | None = None) -> dict[str, Header]:
     """Return a model's headers, and download no weights: where they go is vLLM's business."""
     folder = hub.locate(model, revision)
     listed = read_json(folder / INDEX).get("weight_map", {}) if (folder / INDEX).exists() else {}
-    if Path(model).is_dir() or all((folder / s).exists() for s in {*listed.values()} or {SINGLE}):
+    shards = sorted(set(listed.values())) or [SINGLE]
+    here = all((folder / shard).exists() for shard in shards) and not hub.may_be_stale(model)
+    if Path(model).is_dir() or here:
         return Checkpoint(str(folder)).headers()
-    from huggingface_hub import get_safetensors_metadata
-
     try:
-        files = get_safetensors_metadata(model, revision=folder.name).files_metadata.values()
+        return _remote_headers(model, hub.pinned(folder, revision), shards)
     except Exception as error:  # The hub's errors come from several HTTP libraries.
         raise InputError(
             f"cannot read the tensor headers of {model} ({first_line(error)}); download it, and "
             "give its folder"
         ) from error
+
+
+def _remote_headers(model: str, revision: str | None, shards: Sequence[str]) -> dict[str, Header]:
+    if model_scope.chosen():
+        entries = model_scope.tensor_entries(model, revision, shards)
+        return {name: Header(e["dtype"], tuple(e["shape"])) for name, e in entries.items()}
+    from huggingface_hub import get_safetensors_metadata
+
+    files = get_safetensors_metadata(model, revision=revision).files_metadata.values()
     return {n: Header(t.dtype, tuple(t.shape)) for f in files for n, t in f.tensors.items()}

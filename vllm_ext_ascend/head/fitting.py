@@ -8,7 +8,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from vllm_ext_ascend.errors import InputError, first_line
-from vllm_ext_ascend.files.hub import load_tokenizer, locate
+from vllm_ext_ascend.files.hub import for_transformers, load_tokenizer, locate
 from vllm_ext_ascend.head import classifier
 from vllm_ext_ascend.head.examples import Example
 from vllm_ext_ascend.head.file import write_fitted_head
@@ -22,7 +22,7 @@ def fit_head(
 ) -> classifier.Classifier:
     folder = locate(model, revision)
     frame = FittedPrompt(load_tokenizer(folder), prompt)
-    config = _load(AutoConfig, model, revision).get_text_config()
+    config = _load(AutoConfig, str(folder), None).get_text_config()
     prompts = [frame.encode(example.text) for example in examples]
     room = getattr(config, "max_position_embeddings", None)
     for example, ids in zip(examples, prompts, strict=True):
@@ -41,7 +41,8 @@ def fit_head(
 
 
 def _load_model(model: str, revision: str | None) -> Any:
-    network, report = _load(AutoModelForCausalLM, model, revision, output_loading_info=True)
+    source = for_transformers(model, revision)
+    network, report = _load(AutoModelForCausalLM, source, revision, output_loading_info=True)
     # Transformers would fill the gap with random values.
     if missing := [name for name in report["missing_keys"] if "lm_head" not in name]:
         raise InputError(

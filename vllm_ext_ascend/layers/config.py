@@ -122,8 +122,12 @@ class Fp8Int4Config(ExtAscendConfig):
 def read_headers(model: str, revision: str | None) -> dict[str, Header]:
     from vllm.transformers_utils.config import get_safetensors_params_metadata
 
+    from vllm_ext_ascend.files import model_scope, shards
+
     if Path(model).is_dir():
         return Checkpoint(model).headers()
+    if model_scope.chosen():  # vLLM's reader below asks Hugging Face even then.
+        return shards.model_headers(model, revision)
     # Headers alone: where the weights are downloaded to is vLLM's business.
     remote = get_safetensors_params_metadata(model, revision=revision)
     if not remote:

@@ -56,8 +56,8 @@ class SideFiles:
             if not isinstance(settings, dict) or not isinstance(name := settings.get(key), str):
                 continue
             inside = not Path(name).expanduser().is_absolute() and ".." not in Path(name).parts
-            if inside and not (source.folder / name).exists():
-                hub.locate(source.model, source.folder.name, [name])
+            if inside:
+                source.checkpoint.file(name)
             places = (source.folder / name, Path(name).expanduser())
             if (path := next((place for place in places if place.is_file()), None)) is None:
                 raise InputError(

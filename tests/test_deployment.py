@@ -9,6 +9,9 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import yaml
+
+from vllm_ext_ascend.cli import _versions
 
 ROOT = Path(__file__).parents[1]
 COMPOSE = shutil.which("docker-compose")
@@ -66,6 +69,19 @@ def test_compose_maps_every_card(chip, cards, npus):
         assert "hccn_tool" in json.dumps(service["volumes"])
     else:
         assert service["ports"][0]["host_ip"] == "127.0.0.1"
+
+
+def test_compose_passes_on_the_choice_of_hub():
+    server = yaml.safe_load((ROOT / "docker/hosts.yaml").read_text())["services"]["server"]
+    assert {"HF_ENDPOINT", "VLLM_USE_MODELSCOPE"} <= set(server["environment"])
+    assert any(volume.endswith(":/root/.cache/modelscope") for volume in server["volumes"])
+
+
+def test_the_npu_images_release_is_documented_and_accepted():
+    (tag,) = re.findall(r"ARG TAG=v(\S+)", (ROOT / "docker/Dockerfile.npu").read_text())
+    assert f"vllm-ascend:v{tag}`" in (ROOT / "docs/deployment.md").read_text()
+    others = {"vllm": "0.30.0+empty", "torch": "2.10.0+cpu", "torch-npu": "2.10.0.post7"}
+    assert not list(_versions.misfits(others | {"vllm-ascend": tag}, "npu"))
 
 
 def test_launch_lines_leave_room_on_a_card_of_64_gb():

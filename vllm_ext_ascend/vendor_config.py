@@ -32,14 +32,19 @@ def unfuse_experts(original: Callable[[VllmConfig], None], config: VllmConfig) -
     config.additional_config = extra | {_FUSION: 0}
 
 
-def _is_ours(model: ModelConfig | None) -> bool:
-    return model is not None and model.quantization in (LOADER, METHOD)
+def _is_ours(model: ModelConfig) -> bool:
+    return model.quantization in (LOADER, METHOD)
 
 
 def _has_quantized_experts(config: VllmConfig) -> bool:
     """The option holds for the whole worker, so a drafter's experts count too."""
+    target = config.model_config
     drafter = config.speculative_config and config.speculative_config.draft_model_config
-    methods = [config.quant_config] if _is_ours(config.model_config) else []
-    if _is_ours(drafter) and drafter.model != config.model_config.model:
-        methods.append(VllmConfig.get_quantization_config(drafter, config.load_config))
-    return any(".experts." in name for method in methods for name in method.inventory.modules)
+    loaded = [(target, config.quant_config)] if _is_ours(target) else []
+    if drafter and _is_ours(drafter) and drafter.model != target.model:
+        loaded.append((drafter, VllmConfig.get_quantization_config(drafter, config.load_config)))
+    return any(
+        (method.options.int8_weights and model.is_moe)
+        or any(".experts." in name for name in method.inventory.modules)
+        for model, method in loaded
+    )

@@ -4,9 +4,10 @@ import shutil
 
 import pytest
 import torch
+import transformers
 
 from tests.ascend.checks import TOLERANCE
-from tests.support import layouts, models, oracle
+from tests.support import layouts, models, mtp_models, oracle
 from tests.support.decoding import assert_decodes_like, decode
 from tests.support.engine import PROMPTS, WITHOUT_PLUGIN, in_process, run_engine
 from tests.support.layouts import Spec
@@ -14,6 +15,8 @@ from tests.support.layouts import Spec
 BF16, FP16 = torch.bfloat16, torch.float16
 EXPERTS, ATTENTION = r".*\.experts\.\d+\.", r".*\.[qkvo]_proj"
 FUSED = {"additional_config": {"enable_fused_mc2": 1}, "enable_expert_parallel": True}
+
+AS_INT8 = {"hf_overrides": {"ext_ascend": {"weights": "int8"}}}
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +29,11 @@ def folders(tiny, tmp_path_factory):
 
     hybrid = in_float16("hybrid", "qwen3_next")
     zero_points = Spec(symmetric=False)
+    mtp_models.to_block_fp8(in_float16("fp8", "llama"), lambda name: "o_proj" in name, [])
+    moe = transformers.Qwen3MoeConfig(**models.SMALL, **models.EXPERTS)
+    models.save(transformers.Qwen3MoeForCausalLM, moe, root / "moe")
     return {
+        "drafter": layouts.save(root / "moe", root / "drafter", "awq", {EXPERTS: zero_points}),
         "hybrid": hybrid,
         "multimodal": in_float16("multimodal", "qwen3_5"),
         "attentive": in_float16("attentive", "qwen3_next", layer_types=["full_attention"] * 2),
@@ -34,6 +41,7 @@ def folders(tiny, tmp_path_factory):
         "awq": layouts.save(hybrid, root / "awq", "awq", {f"{EXPERTS}|{ATTENTION}": zero_points}),
         "dense experts": layouts.save(hybrid, root / "attention", "awq", {ATTENTION: zero_points}),
         "w4a16": layouts.save(tiny("llama"), root / "w4a16", "compressed-tensors", Spec()),
+        "block FP8": root / "fp8",
         "fp8_int4": tiny("llama", quantized=True),
     }
 
@@ -92,18 +100,22 @@ def test_a_dtype_that_the_kernels_lack_is_refused_with_a_fix(folders):
     assert first_fix == second_fix == (BF16, None)
 
 
-def test_the_fusion_stays_on_for_dense_experts(folders):
-    names = ("hybrid", "dense experts", "awq")
-    cases = [(folders[name], FUSED) for name in names]
+def test_the_fusion_is_turned_off_only_for_quantized_experts(folders):
+    drafter = {"model": str(folders["drafter"]), "num_speculative_tokens": 1}
+    cases = [(folders[name], FUSED) for name in ("hybrid", "dense experts", "awq")]
+    cases += [
+        (folders["hybrid"], FUSED | more) for more in (AS_INT8, {"speculative_config": drafter})
+    ]
     forced = folders["awq"], {"moe_backend": "deep_gemm_mega_moe"}
     *settled, refusal = in_process(settle, *cases, forced, on="A3")
-    assert [fusion for _, fusion in settled] == [1, 1, 0]
+    assert settled == [(BF16, fusion) for fusion in (1, 1, 0, 0, 0)]
     assert "drop --moe-backend" in refusal
 
 
 def test_the_vendor_gives_no_advice_about_our_checkpoints(folders, capsys):
     advice = ("consider using '--quantization", "will be loaded as float")
-    cases = [(folders[name], {}) for name in ("w4a16", "awq", "fp8_int4")]
+    cases = [(folders[name], {}) for name in ("w4a16", "awq", "fp8_int4", "block FP8")]
+    cases.append((folders["llama"], AS_INT8))
     assert all(isinstance(each, tuple) for each in in_process(settle, *cases, on="A2"))
     log = capsys.readouterr().out
     assert not any(words in log for words in advice)

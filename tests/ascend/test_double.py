@@ -35,7 +35,7 @@ def product(chip, dtype=FP16, weight=torch.int8, group=0, bias=None, depth=64):
         ("A2", {}, {"depth": 65536}, "at most 65535"),
         ("A2", {}, {"dtype": torch.float32}, "16-bit"),
         ("310P", {}, {"dtype": BF16}, "no bfloat16"),
-        ("310P", {}, {"group": 32}, "no groups"),
+        ("310P", {"group": 32}, {"weight": torch.int32}, "dtype of weight"),
     ],
 )
 def test_one_change_makes_a_legal_product_illegal(chip, legal, change, rule):

@@ -42,6 +42,7 @@ ROTATED = Scheme(8, inputs=Inputs.INT8, rotation=128)
         ("950", Scheme(4, 32), 300, ["reg_base"]),
         ("950", FP8, 300, ["adaptive_split"]),
         ("310P", Scheme(4, 128), 1, []),
+        ("310P", Scheme(8, 128, zero_points=True), 1, ["custom"]),
     ],
     ids=str,
 )

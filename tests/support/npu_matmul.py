@@ -79,7 +79,8 @@ def npu_weight_quant_batchmatmul(
         require(alike and offset.stride() == scale.stride(), "offset must be like scale")
     if group:
         require(group % 32 == 0 and 32 <= group < depth, "group: a multiple of 32, below K")
-        require(chip != "310P" and not fp8, "no groups on the 310P or with float8")
+        require(not fp8, "no groups with float8")
+        require(chip != "310P" or not transposed, "the 310P documents groups for (K, N) alone")
         require(depth % group == 0, "the double takes whole groups only")
         require(scale.shape == (depth // group, width), "shape of scale")
         alike = _transposed(scale) == transposed

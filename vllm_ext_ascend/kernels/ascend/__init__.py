@@ -23,6 +23,6 @@ from vllm_ext_ascend.kernels.base import Kernel
 
 def kernels(device: torch.device) -> list[type[Kernel]]:
     if chip() == "310P":
-        return [PerChannel, GroupedDequant, Expanded]
+        return [PerChannel, PerGroup, GroupedDequant, Expanded]
     rounding: list[type[Kernel]] = [RotateQuant, Quant, GroupedRotateQuant, GroupedQuant]
     return [*rounding, QuantIfFaster, PerChannel, PerGroup, Grouped, GroupedApart, Paired, Expanded]

@@ -67,6 +67,8 @@ class PerGroup(VendorKernel):
 
     @classmethod
     def takes(cls, matmul: Matmul, device: torch.device) -> bool:
+        if matmul.scheme.bits == 4 and chip() == "310P":  # Its operator reads int8 alone.
+            return False
         group = matmul.scheme.group or 0
         return 32 <= group < matmul.columns and not matmul.scheme.floating and cls.fits(matmul)
 

@@ -1,8 +1,7 @@
-"""Serve a real model in int4: on vllm-ascend over a test double of the NPU, then on the CPU."""
+"""Serve a real model in block FP8: on vllm-ascend over a test double, then on the CPU."""
 
 import re
 import shlex
-import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,8 +10,10 @@ from typing import Any
 
 import requests
 
+from examples.probe import PROBE_ENV, PROBE_OPTIONS, weight_bytes
 from examples.server import COMMAND, serving
-from tests.support import ascend
+from tests.support import ascend, float_layouts
+from vllm_ext_ascend.files import hub
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTIONS = (
@@ -36,14 +37,18 @@ def answer(url: str, question: str) -> str:
     return str(reply.json()["choices"][0]["message"]["content"])
 
 
-def show(folder: Path, flags: Sequence[str], env: Mapping[str, str]) -> None:
-    words, log = [*QUICK, *flags], folder.with_name("server.log")
-    print(f"$ vllm serve {folder.name} {shlex.join(words)}", flush=True)
-    command: list[str | Path] = [COMMAND.with_name("vllm"), "serve", folder, *words]
-    with serving(command, log, {**env, "TORCH_COMPILE_DISABLE": "1"}) as url:
+def show(command: Sequence[str], folder: Path, dense: int, env: Mapping[str, str]) -> None:
+    """`dense` is the size of the weights in BF16."""
+    program, log = COMMAND.with_name(command[0]), folder.with_name("server.log")
+    print(f"$ {shlex.join([*command, folder.name, *QUICK])}", flush=True)
+    env = {**PROBE_ENV, **env, "TORCH_COMPILE_DISABLE": "1"}
+    with serving([program, *command[1:], folder, *QUICK, *PROBE_OPTIONS], log, env) as url:
         print()
         for kind, kernel in re.findall(r"\] Layer (\S+): (.*)", log.read_text()):
             print(f"  {kind:20} {kernel}", flush=True)
+        held = weight_bytes(url)
+        print(f"\n  Weights in memory: {held / 2**20:.0f} MiB, {held / dense:.2f} of BF16")
+        print("  That includes the embedding, which the checkpoint keeps in BF16.")
         with ThreadPoolExecutor() as threads:
             answers = threads.map(answer, [url] * len(QUESTIONS), QUESTIONS)
             for question, text in zip(QUESTIONS, answers, strict=True):
@@ -51,15 +56,15 @@ def show(folder: Path, flags: Sequence[str], env: Mapping[str, str]) -> None:
 
 
 def main() -> None:
+    original = hub.locate(MODEL, weights=["*.safetensors"])
+    dense = (original / "model.safetensors").stat().st_size
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch) / "smollm2-int4"
-        words = ["quantize", MODEL, "--scheme", "w4a16", "-o", folder.name]
-        print(f"$ {COMMAND.name} {shlex.join(words)}", flush=True)
-        subprocess.run([COMMAND, *words], cwd=scratch, check=True)
+        print(f"Writing {MODEL} in FP8 blocks of 128 × 128, as Qwen and DeepSeek publish theirs")
+        folder = float_layouts.save(original, Path(scratch) / "smollm2-fp8")
         print("\n== vllm-ascend's engine, on a test double of the Atlas A2 (a few minutes) ==")
-        show(folder, [], ascend.environment("A2"))
+        show(["vllm", "serve"], folder, dense, ascend.environment("A2"))
         print(f"\n{NO_NPU}\n\n== The same checkpoint on vLLM's CPU engine, with our kernels ==")
-        show(folder, ["--quantization", "ext_ascend"], {})
+        show([COMMAND.name, "serve"], folder, dense, {})
 
 
 if __name__ == "__main__":

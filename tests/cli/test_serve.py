@@ -9,7 +9,7 @@ import huggingface_hub
 import pytest
 import torch
 
-from tests.support import layouts, models, wemm
+from tests.support import float_layouts, layouts, models, wemm
 from tests.support.layouts import Spec
 from vllm_ext_ascend.cli import _detect
 from vllm_ext_ascend.cli._stock_kernels import Device
@@ -104,6 +104,16 @@ def test_our_kernels_where_stock_has_none(
         monkeypatch.setattr(_detect, "this_device", lambda device=device: device)
         assert planned(folder)[1] == OURS * (name in needed_on.split()), name
         assert planned(folder, "-q", method)[1] == ["-q", method]
+
+
+@pytest.mark.parametrize("kind", ["fp8-block", "ct-channel", "ct-mxfp4", "modelopt"])
+def test_floating_point_weights_get_our_kernels_on_a_cpu(
+    planned, tiny, tmp_path, monkeypatch, kind
+):
+    folder = float_layouts.save(tiny("untied_llama"), tmp_path / "model", kind)
+    for name, device in DEVICES.items():
+        monkeypatch.setattr(_detect, "this_device", lambda device=device: device)
+        assert planned(folder)[1] == OURS * (device.kind == "cpu"), name
 
 
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="this machine has a device")

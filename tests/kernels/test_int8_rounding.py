@@ -34,9 +34,9 @@ def test_a_rotated_weight_stands_for_the_same_matrix(scheme):
     weight, dense = random_weight(scheme or FP8, 2, 24, 768)
     held = converted(weight if scheme else dense.float(), rotated(W8A8, 1024, 768), torch.bfloat16)
     assert held.scheme.rotation == 256
-    stored = (held.codes * held.scales.double()).unflatten(-1, (-1, 256))
-    error = (stored @ rotation(256)).flatten(-2) - dense
-    assert (error.norm(dim=-1) < 0.03 * dense.norm(dim=-1)).all()
+    expected = (dense.unflatten(-1, (-1, 256)) @ rotation(256).inverse()).flatten(-2)
+    assert (held.codes - expected / held.scales).abs().max() < 0.501
+    assert held.codes.abs().amax(-1).min() >= 126
 
 
 @pytest.mark.parametrize("chip", ["A2", "310P"])
@@ -46,7 +46,8 @@ def test_converting_stays_on_the_ai_cores(chip, scheme):
     source, target = weight if scheme else dense.half(), rotated(W8A8, 32, 256)
     expected = converted(source, target, torch.float16)
     with npu_double.installed(chip) as double, double.graph_rules():
-        assert torch.equal(converted(source, target, torch.float16).codes, expected.codes)
+        held = converted(source, target, torch.float16)
+    assert torch.equal(held.codes, expected.codes)
 
 
 @pytest.mark.parametrize(

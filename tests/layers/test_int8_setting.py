@@ -37,8 +37,7 @@ def case(on, model, **options):
 @pytest.mark.parametrize(
     ("on", "model", "options"),
     [
-        case("A2", "llama", graphs=True),
-        case("A2", "deepseek_v3", **TWO_RANKS),
+        case("A2", "deepseek_v3", graphs=True, **TWO_RANKS),
         case("310P", "qwen3_next"),
         case("cpu", "phi3", **TWO_RANKS),
         case("cpu", "deepseek_v3", dtype="float16", **EXPERT_RANKS),
@@ -110,3 +109,22 @@ def test_damage_stops_start_up(tiny, tmp_path, damage, message):
     models.edit_tensors(folder, damage)
     with pytest.raises(EngineError, match=message):
         run_engine(repr, folder, dtype="float16", **INT8)
+
+
+def refusals(cases):
+    from vllm.engine.arg_utils import EngineArgs
+
+    for folder, options in cases:
+        with pytest.raises(
+            ValueError, match=r"ext_ascend.weights needs a dense .* drop the setting"
+        ):
+            EngineArgs(str(folder), **INT8, **options).create_model_config()
+    return len(cases)
+
+
+def test_the_setting_is_never_ignored(tiny, tmp_path):
+    other, slim = (shutil.copytree(tiny("llama"), tmp_path / name) for name in ("other", "slim"))
+    models.edit_config(other, quantization_config={"quant_method": "bitsandbytes"})
+    (slim / "quant_model_description.json").write_text("{}")
+    cases = [(other, {}), (slim, {}), (tiny("llama"), {"quantization": "fp8"})]
+    assert in_process(refusals, cases, on="A2") == 3

@@ -21,9 +21,11 @@ def decode_with(llm, adapter):
     return decode(llm, lora_request=LoRARequest("tuned", 1, str(adapter)))
 
 
-@pytest.mark.parametrize("layout", ["fp8_int4", "gptq", "rotated"])
+@pytest.mark.parametrize(
+    ("on", "layout"), [("cpu", "fp8_int4"), ("cpu", "gptq"), ("cpu", "rotated"), ("A2", "rotated")]
+)
 @torch.no_grad()
-def test_an_adapter_changes_quantized_layers(tiny, tmp_path, layout):
+def test_an_adapter_changes_quantized_layers(tiny, tmp_path, on, layout):
     options = {"enable_lora": True, "lora_target_modules": TARGETS, "dtype": "bfloat16"}
     base = reference = tiny("llama", quantized=True)
     if layout == "gptq":
@@ -44,7 +46,7 @@ def test_an_adapter_changes_quantized_layers(tiny, tmp_path, layout):
     config = {"r": 8, "lora_alpha": 8, "target_modules": [x.split(".")[1] for x in ADAPTED]}
     (tmp_path / "adapter_config.json").write_text(json.dumps(config))
 
-    decoded = run_engine(decode_with, base, tmp_path, **options)
+    decoded = run_engine(decode_with, base, tmp_path, on=on, **options)
     assert_decodes_like(decoded, merged, 0.2)
     with pytest.raises(AssertionError):
         assert_decodes_like(decoded, oracle.transformers_model(reference), 0.6)

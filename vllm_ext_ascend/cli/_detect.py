@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_ext_ascend.cli._stock_kernels import missing_kernel, this_device
-from vllm_ext_ascend.constants import LOADER, METHOD
+from vllm_ext_ascend.constants import LOADER, METHOD, MODELSLIM_FILE
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.files.disk import read_json
 from vllm_ext_ascend.files.hub import locate, require_hub_name
@@ -16,8 +16,7 @@ from vllm_ext_ascend.logs import logger
 from vllm_ext_ascend.weights.fp8_int4 import declared_quantization
 from vllm_ext_ascend.weights.layouts import LAYOUTS, layout_of, method_of
 
-# Formats that describe themselves outside config.json.
-_MODELOPT, _MODELSLIM = "hf_quant_config.json", "quant_model_description.json"
+_MODELOPT = "hf_quant_config.json"  # Older checkpoints say nothing in config.json.
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,7 @@ def detect(model: str, revision: str | None, weights: bool = True) -> Detected:
     if not declared and (folder / _MODELOPT).exists():
         declared = read_json(folder / _MODELOPT)
     method = method_of(declared) if declared else METHOD
-    elsewhere = not declared and (folder / _MODELSLIM).exists()
+    elsewhere = not declared and (folder / MODELSLIM_FILE).exists()
     if not weights or elsewhere or method not in LAYOUTS:
         return Detected(config)
     if method != METHOD:

@@ -41,7 +41,7 @@ def _examine(report: dict[str, Any], dtype_name: str | None) -> None:
     import torch
 
     from vllm_ext_ascend.diagnostics import survey, timing
-    from vllm_ext_ascend.kernels.ascend.chips import turn_jit_off
+    from vllm_ext_ascend.kernels.ascend.chips import allow_nz, turn_jit_off
 
     found = torch.accelerator.current_accelerator(check_available=True)
     device = torch.device(found.type, 0) if found else torch.device("cpu")
@@ -49,6 +49,7 @@ def _examine(report: dict[str, Any], dtype_name: str | None) -> None:
         report["versions"][toolkit] = str(getattr(torch.version, toolkit, None) or "unknown")
     report["device"] = {"type": device.type, "chip": _chip(device)}
     turn_jit_off(device)
+    allow_nz(device)
     dtype = getattr(torch, dtype_name) if dtype_name else timing.usual_dtype(device)
     report["device"]["dtype"] = str(dtype).removeprefix("torch.")
     report["matrix"] = [survey.ROWS, survey.COLUMNS]

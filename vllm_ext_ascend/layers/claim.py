@@ -5,9 +5,10 @@ from typing import Any
 
 from vllm.config import ModelConfig
 from vllm.platforms import current_platform
+from vllm.transformers_utils.repo_utils import file_or_path_exists
 
 from vllm_ext_ascend import settings
-from vllm_ext_ascend.constants import LOADER, METHOD
+from vllm_ext_ascend.constants import LOADER, METHOD, MODELSLIM_FILE
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.layers.vendor import vendor_refuses
 from vllm_ext_ascend.logs import logger
@@ -26,7 +27,8 @@ def claim(original: Callable[[ModelConfig], None], model: ModelConfig) -> None:
         isinstance(asked, dict) and asked.get(key) == "int8" for key in ("weights", "activations")
     )
     if not declared and rounds_weights:
-        model.quantization = model.quantization or LOADER
+        modelslim = file_or_path_exists(model.model, MODELSLIM_FILE, model.revision)
+        model.quantization = model.quantization or ("ascend" if modelslim else LOADER)
     elif not declared and model.quantization == LOADER and model.runner_type != "draft":
         raise InputError(
             f"--quantization {LOADER} needs a quantized checkpoint, but config.json has no "
@@ -38,14 +40,14 @@ def claim(original: Callable[[ModelConfig], None], model: ModelConfig) -> None:
             rounds_weights or rounds_inputs or vendor_refuses(model, declared)
         ):
             model.quantization = LOADER
+    if rounds_weights and (model.quantization or method_of(declared)) not in (LOADER, METHOD):
+        raise InputError(
+            f"{settings.KEY}.weights needs a dense checkpoint or one of {', '.join(LAYOUTS)}, but "
+            f"the quantization is {model.quantization or method_of(declared)}; drop the setting"
+        )
     original(model)
     if model.quantization == LOADER:
         _keep_the_cache_in_16_bits(declared)
-    if rounds_weights and model.quantization not in (LOADER, METHOD):
-        raise InputError(
-            f"{settings.KEY}.weights needs a dense checkpoint or one of {', '.join(LAYOUTS)}, but "
-            f"the quantization is {model.quantization}; drop one of them"
-        )
     if rounds_inputs and model.quantization not in (LOADER, METHOD):
         raise InputError(
             f"{settings.KEY}.activations needs a quantized checkpoint; drop it, or "

@@ -21,6 +21,12 @@ def chip() -> str:
     raise RuntimeError(f"SoC version {version} is none of {', '.join(_SOC_VERSIONS)}")
 
 
+def allow_nz(device: torch.device) -> None:
+    """Do as vllm-ascend's runner does. Otherwise a cast to NZ leaves a tensor as it is."""
+    if device.type == DEVICE_TYPE:
+        torch.get_device_module(device).config.allow_internal_format = True
+
+
 def turn_jit_off(device: torch.device) -> None:
     """Do as vllm-ascend's worker does. This holds for the whole process.
 

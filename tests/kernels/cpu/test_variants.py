@@ -4,17 +4,21 @@ import ctypes
 import itertools
 import mmap
 import platform
+import subprocess
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
+from tests.kernels.cases import CPU, E2M1, rotation, using
+from vllm_ext_ascend.kernels import selection
 from vllm_ext_ascend.kernels.base import FLOATS, Matmul
-from vllm_ext_ascend.kernels.cpu.build import NATIVE
+from vllm_ext_ascend.kernels.cpu.build import FLAGS, NATIVE, SOURCES
+from vllm_ext_ascend.kernels.cpu.kernel import CpuKernel
 from vllm_ext_ascend.kernels.cpu.library import NativeMatmul, Variant, load
 from vllm_ext_ascend.kernels.cpu.tuning import candidates
-from vllm_ext_ascend.weights.scheme import FP8, GROUPS, Inputs, Scheme
+from vllm_ext_ascend.weights.scheme import FP8, GROUPS, ROTATIONS, Inputs, Scheme
 
 AVX2 = ("-mavx2", "-mfma", "-mf16c")
 # The flags of each target, and what /proc/cpuinfo must list for it to run.
@@ -25,9 +29,14 @@ TARGETS = {
     "avx-vnni": ((*AVX2, "-mavxvnni"), "avx_vnni"),
     "avx512": (("-march=skylake-avx512",), "avx512bw"),
 }
+BLOCK_FP8 = Scheme(8, 32, floating=True)
+NVFP4, MXFP4 = Scheme(4, 16, floating=True), Scheme(4, 32, floating=True)
 SCHEMES = [
-    FP8,
+    *(Scheme(bits, group, floating=True) for bits in (4, 8) for group in (None, *GROUPS)),
     *itertools.starmap(Scheme, itertools.product((4, 8), (None, *GROUPS), (False, True))),
+    Scheme(8, rotation=16),
+    Scheme(8, rotation=512),
+    Scheme(4, 32, True, rotation=128),
 ]
 
 
@@ -53,8 +62,11 @@ def random_weight(scheme, rows, columns, scale_dtype):
         codes = values = torch.randint(-half, half, (rows, columns), dtype=torch.int8)
     if scheme.bits == 4:
         codes = (values[:, ::2] & 15 | values[:, 1::2] << 4).view(torch.uint8)
+        values = E2M1[values.long() % 16] if scheme.floating else values
     zeros = torch.randint(-half, half, (rows, groups), dtype=torch.int8) * scheme.zero_points
     matrix = (values.double().view(rows, groups, -1) - zeros[..., None]) * scales[..., None]
+    if block := scheme.rotation:
+        matrix = matrix.view(rows, -1, block) @ rotation(block)
     return [codes, scales, zeros][: 2 + scheme.zero_points], matrix.flatten(1)
 
 
@@ -79,7 +91,7 @@ def test_awkward_shapes(library, scheme):
     dtypes = itertools.cycle(itertools.product(FLOATS, FLOATS))
     for (tokens, rows, columns), _ in itertools.product([*shapes, (530, 7, 47)], FLOATS):
         scale_dtype, dtype = next(dtypes)
-        columns += -columns % (scheme.group or 8 // scheme.bits)
+        columns += -columns % (scheme.rotation or scheme.group or 8 // scheme.bits)
         operands, matrix = random_weight(scheme, rows, columns, scale_dtype)
         x, bias = torch.randn(tokens, columns).to(dtype), torch.randn(rows).to(dtype)
         for native_matmul, variant in matmuls(library, scheme, matrix, dtype, scale_dtype):
@@ -88,7 +100,9 @@ def test_awkward_shapes(library, scheme):
             )
 
 
-@pytest.mark.parametrize("scheme", [FP8, Scheme(4, 64, True), Scheme(8, 16)], ids=str)
+@pytest.mark.parametrize(
+    "scheme", [FP8, BLOCK_FP8, NVFP4, Scheme(4, 64, True), Scheme(8, 16, rotation=64)], ids=str
+)
 def test_amx_carries_sums_across_inputs_too_wide_for_the_cache(scheme):
     if Variant.AMX not in load().variants:
         pytest.skip("this CPU has no AMX")
@@ -108,7 +122,11 @@ def before_an_unreadable_page(tensor):
     return pages[end - tensor.nbytes : end].view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
 
-@pytest.mark.parametrize("scheme", [FP8, Scheme(4), Scheme(4, 16), Scheme(8, 32, True)], ids=str)
+@pytest.mark.parametrize(
+    "scheme",
+    [FP8, BLOCK_FP8, NVFP4, Scheme(4), Scheme(4, 16), Scheme(8, 32, True, rotation=32)],
+    ids=str,
+)
 def test_no_read_passes_the_end_of_an_operand(library, scheme):
     torch.manual_seed(0)
     for rows, groups, scale_dtype in itertools.product(range(15, 34), (1, 3, 17), FLOATS):
@@ -120,7 +138,9 @@ def test_no_read_passes_the_end_of_an_operand(library, scheme):
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-@pytest.mark.parametrize("scheme", [FP8, Scheme(8), Scheme(4, 16), Scheme(4, 32, True)], ids=str)
+@pytest.mark.parametrize(
+    "scheme", [FP8, BLOCK_FP8, NVFP4, MXFP4, Scheme(8), Scheme(4, 16), Scheme(4, 32, True)], ids=str
+)
 def test_every_code_is_exact_in_every_column(library, scheme, dtype):
     columns = 288
     codes = (
@@ -132,9 +152,12 @@ def test_every_code_is_exact_in_every_column(library, scheme, dtype):
     elif scheme.bits == 8:
         values = codes.view(torch.int8).double()
     else:
-        values = (torch.stack((codes % 16, codes // 16), -1).flatten(1).double() + 8) % 16 - 8
+        nibbles = torch.stack((codes % 16, codes // 16), -1).flatten(1).long()
+        values = (E2M1[nibbles] if scheme.floating else (nibbles + 8) % 16 - 8).double()
     groups = scheme.groups(columns)
-    scales = torch.tensor([0.5, -2.0, 0.0, 4.0]).repeat(64 * groups).view(256, groups).bfloat16()
+    # Five scales, so that each nibble meets them all in each column.
+    scales = torch.tensor([0.5, -2.0, 0.0, 1.0, 0.25])[torch.arange(256 * groups) % 5]
+    scales = scales.view(256, groups).bfloat16()
     zeros = (torch.arange(256 * groups).view(256, groups) % 16 - 8).char() * scheme.zero_points
     matrix = ((values.view(256, groups, -1) - zeros[..., None]) * scales[..., None]).flatten(1)
     operands = [codes, scales, zeros][: 2 + scheme.zero_points]
@@ -144,6 +167,33 @@ def test_every_code_is_exact_in_every_column(library, scheme, dtype):
                 127 * torch.eye(columns, dtype=dtype), operands, None, variant
             )
             assert torch.equal(result, (127 * matrix.T).to(dtype)), variant
+
+
+@pytest.mark.parametrize("scheme", [BLOCK_FP8, MXFP4], ids=str)
+def test_scales_far_from_one_lose_nothing(library, scheme):
+    torch.manual_seed(0)
+    (codes, scales), matrix = random_weight(scheme, 41, 320, torch.bfloat16)
+    factors = 2.0 ** torch.arange(-80, 81, 4)[:, None]
+    operands, matrix = [codes, scales * factors.bfloat16()], matrix * factors
+    x = torch.randn(3, 320).bfloat16()
+    for native_matmul, variant in matmuls(library, scheme, matrix, x.dtype, torch.bfloat16):
+        assert_close(native_matmul.multiply(x, operands, None, variant), x, matrix, 0, variant)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("block", ROTATIONS)
+def test_inputs_are_rotated_in_float32_and_rounded_once(library, block, dtype):
+    """Sums of these integers are exact in float32, but not in 16 bits."""
+    torch.manual_seed(0)
+    identity = torch.eye(2 * block, dtype=torch.int8)
+    x = torch.randint(-255, 256, (17, 2 * block)).to(dtype)
+    given, scheme = x.clone(), Scheme(8, rotation=block)
+    expected = (x.double().view(17, 2, block) @ rotation(block)).flatten(1).to(dtype)
+    for native_matmul, variant in matmuls(library, scheme, identity, dtype, torch.float32):
+        if variant is not Variant.PANEL_INT8:
+            result = native_matmul.multiply(x, [identity, torch.ones(2 * block, 1)], None, variant)
+            assert torch.equal(result, expected), variant
+    assert torch.equal(x, given)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
@@ -156,9 +206,9 @@ def test_every_half_is_read_and_rounded_as_torch_does(library, dtype):
     torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
 
 
-def test_a_token_that_is_not_finite_spoils_only_itself(library):
+@pytest.mark.parametrize("scheme", [Scheme(4, 16), Scheme(8, rotation=16)], ids=str)
+def test_a_token_that_is_not_finite_spoils_only_itself(library, scheme):
     torch.manual_seed(0)
-    scheme = Scheme(4, 16)
     operands, matrix = random_weight(scheme, 20, 48, torch.bfloat16)
     x = torch.randn(4, 48).bfloat16()
     x[1, 0], x[2, 47], x[3] = torch.nan, torch.inf, 0
@@ -168,7 +218,9 @@ def test_a_token_that_is_not_finite_spoils_only_itself(library):
         assert_close(result[::3], x[::3], matrix, 0, variant)
 
 
-@pytest.mark.parametrize("scheme", [FP8, Scheme(4, 16), Scheme(4, 128, True)], ids=str)
+@pytest.mark.parametrize(
+    "scheme", [FP8, BLOCK_FP8, NVFP4, Scheme(4, 16), Scheme(4, 128, True)], ids=str
+)
 def test_an_outlier_costs_int8_inputs_only_its_block(library, scheme):
     if Variant.PANEL_INT8 not in library.variants:
         pytest.skip("this target has no VNNI")
@@ -183,7 +235,9 @@ def test_an_outlier_costs_int8_inputs_only_its_block(library, scheme):
 
 
 @pytest.mark.parametrize("shared", [True, False], ids=["an input a token", "an input a pick"])
-@pytest.mark.parametrize("scheme", [FP8, Scheme(4, 32, True)], ids=str)
+@pytest.mark.parametrize(
+    "scheme", [FP8, BLOCK_FP8, NVFP4, Scheme(4, 32, True), Scheme(8, rotation=32)], ids=str
+)
 def test_experts_take_the_variant_of_their_own_count(library, scheme, shared):
     torch.manual_seed(0)
     weights = [random_weight(scheme, 70, 4128, torch.float16) for _ in range(5)]
@@ -211,3 +265,40 @@ def test_expanded_rows_are_exact_and_their_ids_are_checked(dtype):
     for wrong in (-1, 50):
         with pytest.raises(IndexError):
             native_matmul.expand(torch.tensor([wrong]), operands)
+
+
+@pytest.mark.parametrize("experts", [False, True], ids=["linear", "experts"])
+@pytest.mark.parametrize("scheme", [BLOCK_FP8, NVFP4, Scheme(8, rotation=128)], ids=str)
+def test_it_passes_its_check_with_no_matmul_in_front(scheme, experts):
+    matmul = Matmul(scheme, 48, 256, torch.bfloat16, torch.float32)
+    with using([CpuKernel]):
+        assert type(selection.select(matmul, CPU, experts=experts)) is CpuKernel
+
+
+@pytest.mark.parametrize(
+    ("scheme", "columns"),
+    [
+        (Scheme(8, 8, floating=True), 256),
+        (Scheme(8, 80, floating=True), 160),
+        (Scheme(4, 256, floating=True), 512),
+        (Scheme(4, 16, True, floating=True), 256),
+        (Scheme(2), 256),
+        (MXFP4, 48),
+        (Scheme(8, rotation=8), 256),
+        (Scheme(8, rotation=2048), 2048),
+        (Scheme(8, rotation=64), 96),
+    ],
+    ids=str,
+)
+def test_it_refuses_what_it_cannot_compute(scheme, columns):
+    matmul = Matmul(scheme, 16, columns, torch.bfloat16, torch.bfloat16)
+    assert not CpuKernel.takes(matmul, CPU)
+    assert not CpuKernel.takes_experts(matmul, CPU)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it needs a compiler for x86")
+@pytest.mark.parametrize("processor", ["alderlake", "cascadelake", "sapphirerapids"])
+def test_it_compiles_for_processors_that_this_one_may_not_be(processor):
+    command = ["c++", *FLAGS, f"-march={processor}", "-fsyntax-only", SOURCES / "matmul.cpp"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")

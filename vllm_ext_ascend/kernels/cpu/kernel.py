@@ -7,12 +7,13 @@ import torch
 from vllm_ext_ascend.kernels.base import FLOATS, Kernel, Matmul, Operands
 from vllm_ext_ascend.kernels.cpu import tuning
 from vllm_ext_ascend.kernels.cpu.library import Library, NativeMatmul, Variant, load
-from vllm_ext_ascend.weights.scheme import FP8, GROUPS
+from vllm_ext_ascend.weights.scheme import BITS, GROUPS, ROTATIONS
 from vllm_ext_ascend.weights.weight import QuantizedWeight
 
 
 class CpuKernel(Kernel):
     name = "cpu"
+    rotates = True
 
     def __init__(
         self, matmul: Matmul, device: torch.device, library: Library | None = None
@@ -23,10 +24,14 @@ class CpuKernel(Kernel):
 
     @classmethod
     def takes(cls, matmul: Matmul, device: torch.device) -> bool:
-        if matmul.scheme.floating and matmul.scheme.weights != FP8:
-            return False
+        scheme, columns = matmul.scheme, matmul.columns
+        codes = scheme.bits in BITS and not (scheme.floating and scheme.zero_points)
         floats = matmul.dtype in FLOATS and matmul.scale_dtype in FLOATS
-        return floats and matmul.scheme.group in (None, *GROUPS) and matmul.columns > 0
+        blocks = all(
+            width is None or (width in widths and not columns % width)
+            for width, widths in ((scheme.group, GROUPS), (scheme.rotation, ROTATIONS))
+        )
+        return codes and floats and blocks and columns > 0
 
     def prepare(self, weight: QuantizedWeight) -> Operands:
         return [tensor.contiguous() for tensor in super().prepare(weight)]

@@ -43,6 +43,7 @@ class Library:
         routing = (c_void_p, c_int64, c_int64, c_char_p, c_int64)
         self.multiply_experts = _declare(native.multiply_experts, *head, *routing, *tail)
         self.expand = _declare(native.expand, *head, *tail)
+        self.rotate = _declare(native.rotate, *head, c_int)
         self._set_threads = native.set_threads
 
     @contextlib.contextmanager
@@ -68,11 +69,13 @@ class NativeMatmul:
         self.library, self.rows, self.columns = library, matmul.rows, matmul.columns
         self.dtype, scheme = matmul.dtype, matmul.scheme
         self._layout = struct.pack(  # `Layout` in job.h.
-            "6q",
-            2 if scheme.fp8 else scheme.bits // 8,
+            "7q",
+            2 * scheme.floating + scheme.bits // 8,
             *(matmul.rows, matmul.columns, scheme.groups(matmul.columns)),
             *(_DTYPES.index(matmul.dtype), _DTYPES.index(matmul.scale_dtype)),
+            scheme.rotation or 0,
         )
+        self._rotates = bool(scheme.rotation)
 
     def multiply(
         self, x: torch.Tensor, operands: Operands, bias: torch.Tensor | None, variant: int
@@ -116,7 +119,7 @@ class NativeMatmul:
         return out
 
     def expand(self, ids: torch.Tensor, operands: Operands) -> torch.Tensor:
-        """Return the values of the rows that int64 `ids` name."""
+        """Return the values of the rows that int64 `ids` name, as rotated inputs meet them."""
         out = ids.new_empty((*ids.shape, self.columns), dtype=self.dtype)
         head = self._layout, ids.data_ptr(), out.data_ptr(), ids.numel()
         if status := self.library.expand(*head, *_last_arguments(operands)):
@@ -126,6 +129,10 @@ class NativeMatmul:
     def _multiply_expanded(
         self, x: torch.Tensor, operands: Operands, bias: torch.Tensor | None, out: torch.Tensor
     ) -> torch.Tensor:
+        if self._rotates:
+            plain, x = x, torch.empty_like(x)
+            threads = torch.get_num_threads()
+            self.library.rotate(self._layout, plain.data_ptr(), x.data_ptr(), len(x), threads)
         step = max(_EXPANDED_WEIGHTS // self.columns // 64, 1) * 64
         ids = torch.arange(self.rows, device=x.device)
         for start in range(0, self.rows, step):

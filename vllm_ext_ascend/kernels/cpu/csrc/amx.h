@@ -5,8 +5,6 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include <type_traits>
-
 #include "job.h"
 
 // Linux lends a process the tile registers on request.
@@ -18,7 +16,7 @@ inline bool amx_permitted() {
 
 template <class Codes>
 struct Amx {
-  static constexpr bool kNibbles = std::is_same_v<Codes, Int4>;
+  static constexpr bool kNibbles = Codes::kCodes == 8;
   // A tile is 16 vectors: 32 columns of 16 rows or tokens, or the sums of 16 rows and 16 tokens.
   using Tile = Words[kLanes];
   static constexpr int64_t kTileColumns = 32, kStep = 2 * kTileColumns;
@@ -89,7 +87,7 @@ struct Amx {
     const Words shifts = (Words)lane_numbers() / 4 * 4;
     const Words upper = ((Words)lane_numbers() >> 1 & 1) * 0x00100010;
     const auto values = [&](int64_t column) INLINED {
-      return (Int4::kValues - groups.zeros[column >> Shift]) * groups.scales[column >> Shift];
+      return (Codes::kValues - groups.zeros[column >> Shift]) * groups.scales[column >> Shift];
     };
     for (int64_t column = 0; column < columns;) {
       const Floats second = values(Shift > 4 ? column : column + 16);

@@ -1,4 +1,4 @@
-// The three kinds of code. Each lane of a vector holds a word of kCodes consecutive codes, and is
+// The four kinds of code. Each lane of a vector holds a word of kCodes consecutive codes, and is
 // decoded on its own, so the lanes may run along a row or across rows.
 //
 // floats() gives one vector for each code of a word, and pairs() one for every two, in BF16: codes
@@ -7,44 +7,69 @@
 
 #include "floats.h"
 
-struct Int4 {
-  static constexpr int kCodes = 8, kLeast = -8, kMost = 7;
+// Two's complement, or e2m1 if `Floating`.
+template <bool Floating>
+struct Nibbles {
+  static constexpr int kCodes = 8, kLeast = Floating ? -6 : -8, kMost = Floating ? 6 : 7;
   static constexpr int first(int j) { return j; }
   static constexpr int second(int j) { return j + 4; }
 
 #if USE_AVX512
   static constexpr float kUnit = 1;
-  static constexpr Floats kValues = {0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1};
+  static constexpr Floats kValues =
+      Floating ? Floats{0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6}
+               : Floats{0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1};
   static INLINE void floats(Words w, Floats (&to)[8]) {
     UNROLL for (int j = 0; j < 8; ++j) to[j] = permute(kValues, (Ints)(w >> 4 * j));
   }
 #elif USE_AVX2
-  // A nibble at the top of its lane has the lane's sign.
-  static constexpr float kUnit = 0x1p-28f;
+  // A nibble at the top of its lane has the lane's sign. For e2m1, a byte of twice its value does.
+  static constexpr float kUnit = Floating ? 0x1p-25f : 0x1p-28f;
   static INLINE void floats(Words w, Floats (&to)[8]) {
-    const Words nibbles[] = {w << 4 & 0xF0F0F0F0, w & 0xF0F0F0F0};
+    const Words bytes[] = {Floating ? doubled(w) : w << 4 & 0xF0F0F0F0,
+                           Floating ? doubled(w >> 4) : w & 0xF0F0F0F0};
     UNROLL for (int j = 0; j < 8; ++j) {
       const Ints to_top = ((lane_numbers() & 3) * 4 + j / 2) << 24 | 0x808080;
-      to[j] = to_floats((Ints)_mm256_shuffle_epi8((Raw)nibbles[j % 2], (Raw)to_top));
+      to[j] = to_floats((Ints)_mm256_shuffle_epi8((Raw)bytes[j % 2], (Raw)to_top));
     }
+  }
+
+  // Looks up the lower nibble of each byte.
+  static INLINE Words doubled(Words w) {
+    const HalfRaw table = _mm_setr_epi8(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12);
+    return (Words)_mm256_shuffle_epi8(_mm256_set_m128i(table, table), (Raw)(w & 0x0F0F0F0F));
   }
 #else
   static constexpr float kUnit = 1;
   static INLINE void floats(Words w, Floats (&to)[8]) {
-    UNROLL for (int j = 0; j < 8; ++j) to[j] = to_floats((Ints)(w << (28 - 4 * j)) >> 28);
+    UNROLL for (int j = 0; j < 8; ++j) {
+      const Ints top = (Ints)(w << (28 - 4 * j));
+      to[j] = Floating ? from_e2m1(top) : to_floats(top >> 28);
+    }
+  }
+
+  // Reads the top nibble of each lane. Its subnormals are 0 and 0.5.
+  static INLINE Floats from_e2m1(Ints top) {
+    const Ints size = top >> 6 & 7 << 22, half = Ints{} + (126 << 23);
+    return (Floats)((size < 2 << 22 ? (size != 0) & half : size + half) | (top & INT32_MIN));
   }
 #endif
 
 #if USE_BF16
   // The lookup reads five bits, so the table holds the values twice.
   static INLINE void pairs(Words w, Words (&to)[4]) {
-    const Ints even = lane_numbers() * 2 << 28, odd = even + (1 << 28);
-    const Raw table = (Raw)pair_up(to_floats(even >> 28), to_floats(odd >> 28));
+    Floats even = {}, odd = {};
+    UNROLL for (int i = 0; i < kLanes; ++i)
+      even[i] = kValues[2 * i % 16], odd[i] = kValues[2 * i % 16 + 1];
+    const Raw table = (Raw)pair_up(even, odd);
     UNROLL for (int j = 0; j < 4; ++j)
       to[j] = (Words)_mm512_permutexvar_epi16((Raw)(w >> 4 * j), table);
   }
 #endif
 };
+
+using Int4 = Nibbles<false>;
+using Fp4 = Nibbles<true>;
 
 struct ByteCodes {
   static constexpr int kCodes = 4;

@@ -109,19 +109,26 @@ struct Int8Tiles {
 
   // A bound on each row's weights.
   template <class Codes>
-  static INLINE Floats largest(const Strip& strip, Codes) {
+  static INLINE Floats largest(const Strip& strip, Codes codes) {
     Floats most = {};
     for (int64_t group = 0; group < strip.groups(); ++group) {
-      const Floats zero = strip.has_zeros ? (Floats)strip.zeros[group] : Floats{};
-      const Floats code = larger(zero - float(Codes::kLeast), float(Codes::kMost) - zero);
+      const Floats code = largest_code(strip, group, codes);
       most = larger(most, strip.scaled ? code * magnitude((Floats)strip.scales[group]) : code);
     }
     return most;
   }
 
-  static INLINE Floats largest(const Strip& strip, Fp8) {
+  template <class Codes>
+  static INLINE Floats largest_code(const Strip& strip, int64_t group, Codes) {
+    const Floats zero = strip.has_zeros ? (Floats)strip.zeros[group] : Floats{};
+    return larger(zero - float(Codes::kLeast), float(Codes::kMost) - zero);
+  }
+
+  static INLINE Floats largest_code(const Strip& strip, int64_t group, Fp8) {
+    const int64_t end = least(strip.count, (group + 1) << strip.shift);
     Bytes most = {};
-    for (int64_t i = 0; i < strip.count; ++i) most = larger(most, (Bytes)strip.words[i] & 0x7F);
+    for (int64_t i = group << strip.shift; i < end; ++i)
+      most = larger(most, (Bytes)strip.words[i] & 0x7F);
     Floats values[4];
     Fp8::floats((Words)most, values);
     return larger(larger(values[0], values[1]), larger(values[2], values[3]));

@@ -3,11 +3,12 @@
 
 #include "codes.h"
 
-enum CodeType : int64_t { kInt4, kInt8, kFp8 };
+enum CodeType : int64_t { kInt4, kInt8, kFp4, kFp8 };
 
 template <class Use>
 INLINE auto with_codes(CodeType kind, Use use) {
-  return kind == kInt4 ? use(Int4{}) : kind == kInt8 ? use(Int8{}) : use(Fp8{});
+  if (kind == kInt4) return use(Int4{});
+  return kind == kInt8 ? use(Int8{}) : kind == kFp4 ? use(Fp4{}) : use(Fp8{});
 }
 
 // What the layers of one kernel share. library.py has the same fields.
@@ -15,8 +16,10 @@ struct Layout {
   CodeType kind;
   int64_t rows, columns, groups;
   Dtype dtype, scale_dtype;
+  int64_t rotation;  // The width of its blocks, or 0.
 
-  int64_t row_bytes() const { return kind == kInt4 ? columns / 2 : columns; }
+  bool nibbles() const { return kind == kInt4 || kind == kFp4; }
+  int64_t row_bytes() const { return nibbles() ? columns / 2 : columns; }
   // Shifting a column by this gives its group.
   int group_shift() const { return groups == 1 ? 31 : __builtin_ctzll(columns / groups); }
 };

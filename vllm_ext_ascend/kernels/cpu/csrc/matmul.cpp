@@ -2,11 +2,13 @@
 #include <omp.h>
 
 #include <atomic>
+#include <memory>
 #include <new>
 #include <vector>
 
 #include "pages.h"
 #include "panel.h"
+#include "rotation.h"
 #include "stream.h"
 #if USE_AMX
 #include "amx.h"
@@ -141,6 +143,21 @@ void prefer_huge_pages(const Layout& w, int64_t matrices, const char* codes, con
   ::prefer_huge_pages(scales, matrices * w.rows * w.groups * size_of(w.scale_dtype));
 }
 
+void rotate_tokens(const Layout& w, const char* x, char* out, int64_t count, int threads) {
+  const int64_t bytes = w.columns * size_of(w.dtype);
+#pragma omp parallel for num_threads(threads) if (count * w.columns >= kSerialElements)
+  for (int64_t t = 0; t < count; ++t) rotate_token(w, x + t * bytes, out + t * bytes);
+}
+
+// If the layout has a rotation, points `x` at a rotated copy, which lasts as long as the result.
+std::unique_ptr<char[]> use_rotated(const Layout& w, const char*& x, int64_t count, int threads) {
+  if (!w.rotation) return nullptr;
+  std::unique_ptr<char[]> copy(new char[count * w.columns * size_of(w.dtype)]);
+  rotate_tokens(w, x, copy.get(), count, threads);
+  x = copy.get();
+  return copy;
+}
+
 template <class Codes>
 void expand_row(const Weight w, int64_t row, char* out) {
   constexpr int bits = 32 / Codes::kCodes;
@@ -173,12 +190,18 @@ int has_variant(int variant) { return find(kInt4, variant) != nullptr; }
 
 void set_threads(int threads) { omp_set_num_threads(threads); }
 
-// out = x @ W.T + bias
+// out = x @ R, for a layout that has a rotation.
+void rotate(const Layout* layout, const char* x, char* out, int64_t count, int threads) {
+  rotate_tokens(*layout, x, out, count, threads);
+}
+
+// out = x @ W.T + bias, with x rotated first if the layout has a rotation.
 int multiply(const Layout* layout, const char* x, char* out, int64_t count, const char* bias,
              int variant, int threads, const char* codes, const char* scales,
              const char* zeros) try {
   const int64_t size = size_of(layout->dtype);
   prefer_huge_pages(*layout, 1, codes, scales);
+  const auto rotated = use_rotated(*layout, x, count, threads);
   std::vector<Token> tokens(count);
   for (int64_t t = 0; t < count; ++t)
     tokens[t] = {x + t * layout->columns * size, out + t * layout->rows * size};
@@ -205,6 +228,7 @@ int multiply_experts(const Layout* layout, const char* x, char* out, int64_t cou
     else std::memset(out + i * out_bytes, 0, out_bytes);
   }
   for (int64_t e = 0; e < experts; ++e) starts[e + 1] += starts[e];
+  const auto rotated = use_rotated(*layout, x, count ? count / sharing : 0, threads);
   std::vector<Token> tokens(starts[experts]);
   for (int64_t i = count; i--;)
     if (ids[i] >= 0)

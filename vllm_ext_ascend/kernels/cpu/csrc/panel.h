@@ -39,7 +39,7 @@ struct FloatTiles {
     constexpr int parts = Codes::kCodes / kTerms;
     constexpr bool fp8 = std::is_same_v<Codes, Fp8>;
     if constexpr (kTerms == 2 && std::is_base_of_v<ByteCodes, Codes>) {
-      if (fp8 || !(strip.scaled || strip.has_zeros)) {
+      if (!strip.scaled && !strip.has_zeros) {
         for (int64_t i = 0; i < strip.count; ++i) {
           Words pairs[parts];
           Codes::pairs(strip.words[i], pairs);
@@ -127,7 +127,7 @@ struct Panels {
         });
       }
       const char* next = w.codes + (row + kRows) * w.row_bytes();
-      Lookahead ahead{next + (w.kind == kInt4 ? done / 2 : done), ceil_div(step_bytes, tiles)};
+      Lookahead ahead{next + (w.nibbles() ? done / 2 : done), ceil_div(step_bytes, tiles)};
       for (int64_t t = 0, left = tiles; left; --left) {
         const int64_t count = left > 2 ? Tiles::kTokens : (tokens - t + left - 1) >> (left - 1);
         multiply_tile<Tiles>(panel, x + t, count, columns, totals + t, ahead);

@@ -16,11 +16,11 @@ struct Strip {
 
   // Takes `columns` columns from `start` on. Rows past the end repeat the last one.
   __attribute__((noinline)) Strip(const Weight w, int64_t row, int64_t start, int64_t columns)
-      : count(columns >> (w.kind == kInt4 ? 3 : 2)),
-        shift(w.group_shift() - (w.kind == kInt4 ? 3 : 2)),
+      : count(columns >> (w.nibbles() ? 3 : 2)),
+        shift(w.group_shift() - (w.nibbles() ? 3 : 2)),
         scaled(w.groups > 1),
         has_zeros(w.zeros) {
-    const int64_t bytes = w.row_bytes(), offset = w.kind == kInt4 ? start / 2 : start;
+    const int64_t bytes = w.row_bytes(), offset = w.nibbles() ? start / 2 : start;
     const int64_t last = least(kLanes, w.rows - row) - 1;
     for (int64_t i = 0, at = offset; i < count; i += kLanes, at += kVector) {
       const char* codes = w.codes + row * bytes + at;

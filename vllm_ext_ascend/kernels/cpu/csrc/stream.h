@@ -90,12 +90,14 @@ struct Stream {
     else if (w.groups == 1 && !w.zeros) sweep<Tokens, kRowScales>(job, row, token, ahead, totals);
     else if (w.scale_dtype == kBFloat16 && !w.zeros)
       sweep<Tokens, kBf16Scales>(job, row, token, ahead, totals);
+    else if (w.scale_dtype == kFloat32 && !w.zeros)
+      sweep<Tokens, kFp32Scales>(job, row, token, ahead, totals);
     else sweep<Tokens, kAnyScales>(job, row, token, ahead, totals);
     for (int t = 0; t < Tokens; ++t) finish(job, row, token + t, totals[t]);
   }
 
   // Only kLastRows checks that its reads end within the weight.
-  enum Loop { kLastRows, kAnyScales, kBf16Scales, kRowScales };
+  enum Loop { kLastRows, kAnyScales, kBf16Scales, kFp32Scales, kRowScales };
 
   // Reads run on into the next row, whose codes meet inputs of zero. Rows past the end repeat the
   // last one.
@@ -105,7 +107,8 @@ struct Stream {
     constexpr int rows = 2, lines = kVector == 64 ? 2 : 1;
     Weight w = job.w;
     if (loop == kBf16Scales) w.scale_dtype = kBFloat16;
-    if (loop == kBf16Scales || loop == kRowScales) w.zeros = nullptr;
+    if (loop == kFp32Scales) w.scale_dtype = kFloat32;
+    if (loop != kLastRows && loop != kAnyScales) w.zeros = nullptr;
     const int64_t bytes = w.row_bytes(), count = blocks(w);
     const int64_t all_bytes = w.rows * bytes, all_groups = w.rows * w.groups;
     const int shift = w.group_shift();

@@ -13,14 +13,18 @@ from vllm_ext_ascend import kernels
 from vllm_ext_ascend.diagnostics.timing import POOL_BYTES, Work, over, pool, usual_dtype
 from vllm_ext_ascend.kernels import Matmul
 from vllm_ext_ascend.kernels.samples import sample_weight
-from vllm_ext_ascend.weights.scheme import FP8, Inputs, Scheme
+from vllm_ext_ascend.weights.scheme import FP8, INT8, Inputs, Scheme, rotated
 
 SCHEMES = {
     "int4 g16": (Scheme(4, 16), (6144, 2048)),
     "int4 g128": (Scheme(4, 128), (6144, 2048)),
     "FP8": (FP8, (2048, 6144)),
     "int8": (Scheme(8), (2048, 6144)),
+    "FP8 g128": (Scheme(8, 128, floating=True), (2048, 6144)),
+    "rotated int8": (rotated(INT8, 2048, 6144), (2048, 6144)),
+    "FP4 g16": (Scheme(4, 16, floating=True), (6144, 2048)),
 }
+CPU_ONLY = ("FP8 g128", "rotated int8", "FP4 g16")
 CPU_TOKENS, DEVICE_TOKENS = (1, 2, 16, 128, 2048), (1, 16, 64, 128, 256, 512, 1024, 4096)
 SHARE_OF_BANDWIDTH, ROUNDED_FROM, ROUNDED_SPEED = 0.75, 128, 1.5
 
@@ -108,7 +112,8 @@ def results() -> Iterator[Result]:
     device = default_device()
     dense = functools.lru_cache(1)(Dense)
     for name, (_, shape) in SCHEMES.items():
-        yield from measure(name, dense(shape, device), device)
+        if device.type == "cpu" or name not in CPU_ONLY:
+            yield from measure(name, dense(shape, device), device)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ services:
       - VLLM_API_KEY
       - VLLM_CPU_KVCACHE_SPACE
       - EXT_ASCEND_INT8
+      - EXT_ASCEND_SKIP_KERNELS
     ipc: host
     volumes:
       - ${HOME}/.cache/huggingface:/root/.cache/huggingface

@@ -26,7 +26,13 @@ ROTATED = Scheme(8, inputs=Inputs.INT8, rotation=128)
         ("A2", Scheme(4, 128), 16, ["msd_group"]),
         ("A3", Scheme(4, 128, zero_points=True), 1, ["msd_group"]),
         ("A2", Scheme(4, 64), 8, ["msd_group"]),
-        ("A2", Scheme(4, 128), 17, ["custom"]),
+        ("A2", Scheme(4, 128), 17, ["msd_group"] * 2),
+        ("A3", Scheme(4, 128, zero_points=True), 32, ["msd_group"] * 2),
+        ("A2", Scheme(4, 128), 33, ["custom"]),
+        ("A2", Scheme(4, 64), 16, ["msd_group"] * 2),
+        ("A2", Scheme(4, 64), 17, ["custom"]),
+        ("A2", Scheme(4, 32), 5, ["custom"]),
+        ("A2", Scheme(8, 128), 17, ["custom"]),
         ("A2", Scheme(4), 64, ["msd"]),
         ("A2", INT8, 64, ["msd"]),
         ("A2", INT8, 65, ["custom"]),
@@ -40,13 +46,15 @@ ROTATED = Scheme(8, inputs=Inputs.INT8, rotation=128)
         ("A2", FP8, 1, []),
         ("950", Scheme(4, 16), 300, ["reg_base"] * 2),
         ("950", Scheme(4, 32), 300, ["reg_base"]),
+        ("950", Scheme(4, 128), 17, ["reg_base"]),
         ("950", FP8, 300, ["adaptive_split"]),
         ("310P", Scheme(4, 128), 1, []),
         ("310P", Scheme(8, 128, zero_points=True), 1, ["custom"]),
     ],
     ids=str,
 )
-def test_each_weight_reaches_its_template(chip, scheme, tokens, templates):
+def test_each_weight_reaches_its_template(monkeypatch, chip, scheme, tokens, templates):
+    monkeypatch.setattr(PerGroup, "least_weights_for_two_calls", 160 * 256)
     weight, _ = random_weight(scheme, 160, 256)
     matmul = Matmul.of(weight, torch.float16)
     with npu_double.installed(chip) as double, using(ascend.kernels(CPU)):
@@ -55,6 +63,20 @@ def test_each_weight_reaches_its_template(chip, scheme, tokens, templates):
         double.templates.clear()
         kernels.matmul(kernel, torch.randn(tokens, 256).half(), operands)
     assert [name for name, _ in double.templates] == templates
+
+
+@pytest.mark.parametrize(("rows", "calls"), [(159, 1), (160, 2), (65544, 4)])
+def test_a_large_matrix_takes_its_tokens_in_two_calls(monkeypatch, rows, calls):
+    monkeypatch.setattr(PerGroup, "least_weights_for_two_calls", 160 * 128)
+    weight, dense = random_weight(Scheme(4, 64, zero_points=True), rows, 128)
+    x, bias = torch.randn(11, 128).half(), torch.randn(rows).half()
+    with npu_double.installed("A2") as double:
+        kernel = PerGroup(Matmul.of(weight, x.dtype), CPU)
+        operands = kernel.prepare(weight)
+        with double.graph_rules():
+            result = kernel.apply(x, operands, bias)
+    assert_product(result, x, dense, bias)
+    assert len(double.calls) == calls
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ weight through a workspace. The 950 expands it on the chip for any number of tok
 """
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 import torch
 
@@ -60,10 +61,23 @@ class PerChannel(VendorKernel):
 
 
 class PerGroup(VendorKernel):
-    """Holds the weight as (K, N), with N a multiple of 64."""
+    """Holds the weight as (K, N), with N a multiple of 64.
+
+    Up to twice the tokens that its MSD template takes, a large matrix is multiplied in two calls.
+    """
 
     name = "weight-quant"
     repacks = True
+    # By `benchmarks.traffic`, two calls break even here, midway through their range of tokens.
+    least_weights_for_two_calls: ClassVar[int] = 40_000_000
+
+    def __init__(self, matmul: Matmul, device: torch.device) -> None:
+        super().__init__(matmul, device)
+        scheme = matmul.scheme
+        self._msd_tokens = (scheme.group or 0) // 8
+        has_msd = scheme.bits == 4 and scheme.group in (64, 128) and chip() in ("A2", "A3")
+        large = matmul.rows * matmul.columns >= self.least_weights_for_two_calls
+        self._two_calls = has_msd and large
 
     @classmethod
     def takes(cls, matmul: Matmul, device: torch.device) -> bool:
@@ -78,7 +92,12 @@ class PerGroup(VendorKernel):
         return [codes, *(factor.T.contiguous() for factor in factors(weight, self.matmul.dtype))]
 
     def apply(self, x: torch.Tensor, operands: Operands, bias: torch.Tensor | None) -> torch.Tensor:
-        return trimmed(super().apply(x, operands, bias), self.matmul.rows)
+        multiply, most = super().apply, self._msd_tokens
+        if self._two_calls and most < len(x) <= 2 * most:
+            out = torch.cat([multiply(part, operands, bias) for part in x.split(most)])
+        else:
+            out = multiply(x, operands, bias)
+        return trimmed(out, self.matmul.rows)
 
     def apply_block(
         self, x: torch.Tensor, operands: Operands, bias: torch.Tensor | None
@@ -91,5 +110,4 @@ class PerGroup(VendorKernel):
         )
 
     def token_counts(self) -> Sequence[int]:
-        most_for_msd = (self.matmul.scheme.group or 0) // 8
-        return 1, most_for_msd, most_for_msd + 1, MSD_TOKENS + 1
+        return 1, self._msd_tokens, self._msd_tokens + 1, MSD_TOKENS + 1

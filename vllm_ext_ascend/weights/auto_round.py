@@ -23,6 +23,9 @@ _PACKINGS: dict[str, tuple[type[Layout], str]] = {
     "auto_round:auto_awq": (Awq, "gemm"),
 }
 _DEFAULTS = {"bits": 4, "group_size": 128, "sym": True}
+_DENSE = (16, 32)
+# With either, the weights are for inputs that AutoRound's own loader rotates.
+_ROTATIONS = ("rotation_config", "spinquant_config")
 
 
 class AutoRound(Layout):
@@ -33,18 +36,33 @@ class AutoRound(Layout):
     def __init__(self, config: Mapping[str, Any]) -> None:
         backend = str(config.get("backend"))  # Where early releases name the packing.
         packing = config.get("packing_format") or (backend if ":" in backend else _USUAL)
-        if (kind := config.get("data_type", "int")) != "int" or packing not in _PACKINGS:
-            raise InputError(
-                f"quantization_config has {kind} weights in the packing_format {packing}, but only "
-                f"integers in {', '.join(_PACKINGS)} are read; {REQUANTIZE}"
-            )
+        extra = config.get("extra_config") or {}
+        # The tensors show which modules are dense, so their entries are not needed.
+        self._extra = {
+            key: entry for key, entry in extra.items() if entry.get("bits") not in _DENSE
+        }
+        for entry in (config, *self._extra.values()):
+            if (kind := entry.get("data_type") or "int") != "int" or packing not in _PACKINGS:
+                raise InputError(
+                    f"quantization_config has {kind} weights in the packing_format {packing}, but "
+                    f"only integers in {', '.join(_PACKINGS)} are read; {REQUANTIZE}"
+                )
+        for key in _ROTATIONS:
+            if config.get(key):
+                raise InputError(
+                    f"quantization_config has a {key}, which is not read; {REQUANTIZE}"
+                )
         self._kind, self._format = _PACKINGS[packing]
         self._settings = _DEFAULTS | _stated(config)
-        self._extra = config.get("extra_config") or {}
+        self._patterns = list[str]()
         self._decoder = self._layout(_DEFAULTS)
 
     def marks_module(self, leaf: str, header: Header) -> bool:
         return self._decoder.marks_module(leaf, header)
+
+    def read(self, headers: Headers) -> dict[str, StoredModule]:
+        self._patterns = [key for key in self._extra if f"{key}.qweight" not in headers]
+        return super().read(headers)
 
     def read_module(self, name: str, headers: Headers) -> StoredModule:
         layout = self._layout(self._settings | _stated(self._exception(name)))
@@ -57,14 +75,13 @@ class AutoRound(Layout):
         return self._kind({**settings, "format": self._format})
 
     def _exception(self, name: str) -> Mapping[str, Any]:
-        """A key is a module's name, the end of one, or a pattern."""
+        """As in AutoRound, a key that names no module is a pattern for any part of a name."""
         if name in self._extra:
             return self._extra[name]
-        for key, changes in self._extra.items():
+        for pattern in self._patterns:
             with contextlib.suppress(re.error):
-                pattern = set(key) & set("*+?^$()[]{}|\\")
-                if re.search(key, name) if pattern else name.endswith(f".{key}"):
-                    return changes
+                if re.search(pattern, name):
+                    return self._extra[pattern]
         return {}
 
 

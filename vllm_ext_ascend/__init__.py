@@ -5,7 +5,7 @@ from typing import Any
 
 from vllm_ext_ascend.patching import after_import
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 _HOMES = {
     "Decider": "decisions.decider",
     "WeMMEmbedding": "models.wemm.standalone",

@@ -89,6 +89,31 @@ HOOKS = [
         "The one call that follows the reading of a checkpoint's headers, and comes before "
         "vllm-ascend reads its own options.",
     ),
+    Hook(
+        "vllm.v1.worker.gpu_model_runner:GPUModelRunner.reload_weights",
+        "layers.reload:reload_weights",
+        "vLLM would decode another checkpoint by the running one's quantization_config.",
+    ),
+    # Wrong answers of stock vLLM
+    Hook(
+        "vllm.v1.attention.backends.gdn_attn:GDNAttentionMetadataBuilder.__init__",
+        "repairs.first_state:after_builder_init",
+        "A prompt of one token would continue from another request's recurrent state.",
+    ),
+    Hook(
+        "vllm.model_executor.layers.rotary_embedding.base:RotaryEmbedding.__init__",
+        "repairs.rotary:after_init",
+        "The CPU's kernel misreads the slices that latent attention gives it.",
+    ),
+    *(
+        Hook(
+            f"vllm.lora.ops.torch_ops.lora_ops:{operator}",
+            "repairs.lora:expand",
+            "A request with no adapter would get the one in the last slot.",
+            traced=True,
+        )
+        for operator in ("bgmv_expand", "bgmv_expand_slice")
+    ),
     # Drafting and metrics
     *(
         Hook(
@@ -212,6 +237,8 @@ LOCAL_PATCHES = {
         "render": "Names the input that was refused.",
     },
     "quantizer.scoring": {"compute_logits": "`compare` needs every position's whole distribution."},
+    "repairs.first_state": {"build": "Clears the slot of a request that has no context yet."},
+    "repairs.rotary": {"_forward_method": "Takes the native path for heads that lie apart."},
     "unsupported": {"create_model_config": "Refuses the plugin's features on another vLLM."},
 }
 

@@ -45,7 +45,9 @@ async def publish(original: Callable[[Any], Awaitable[Any]], engine: Any) -> Any
 
 def _features(config: Any) -> list[str]:
     model = config.model_config
-    asked = settings.parse(getattr(model.hf_config, settings.KEY, None), model.model)
+    asked = settings.parse(
+        getattr(model.hf_config, settings.KEY, None), model.model, model.revision
+    )
     active = {
         "compact_head": asked.compact_head,
         "draft_head": asked.draft_head,

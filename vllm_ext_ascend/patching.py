@@ -19,13 +19,15 @@ class Hook:
     """Calls of `target` go through `wrapper`, which takes the original first.
 
     Both are written `module:name`, the wrapper's module within this package. It is imported at
-    the first call. A hook whose target's module is never imported does nothing.
+    the first call, or with the target if that is `traced` by torch.compile, which cannot import.
+    A hook whose target's module is never imported does nothing.
     """
 
     target: str
     wrapper: str
     reason: str
     when: Callable[[], bool] = lambda: True
+    traced: bool = False
 
     def install(self) -> None:
         if self.when():
@@ -35,7 +37,7 @@ class Hook:
         *path, name = self.target.partition(":")[2].split(".")
         wrapper = functools.cache(lambda: pkgutil.resolve_name(f"{__package__}.{self.wrapper}"))
         owner = functools.reduce(getattr, path, module)
-        wrap(owner, name, lambda *args, **kwargs: wrapper()(*args, **kwargs))
+        wrap(owner, name, wrapper() if self.traced else lambda *a, **k: wrapper()(*a, **k))
 
 
 def after_import(name: str, action: Callable[[ModuleType], object]) -> None:

@@ -133,6 +133,30 @@ def decode_after_reload(llm, folder):
     return decode(llm)
 
 
+def decode_after_refusals(llm, folders):
+    causes = []
+    for folder in folders:
+        with pytest.raises(Exception, match="is not quantized like the running model") as caught:
+            decode_after_reload(llm, folder)
+        causes.append(str(caught.value))
+    return decode(llm), causes
+
+
+def test_a_reload_in_another_form_is_refused_and_changes_nothing(tiny, tmp_path):
+    dense, spec = tiny("llama"), Spec(symmetric=False)
+    folder = layouts.save(dense, tmp_path / "model", "gptq", spec)
+    others = {
+        "it is gptq_v2, not gptq": layouts.save(dense, tmp_path / "a", "gptq", spec, version=2),
+        "stored in another form": layouts.save(dense, tmp_path / "b", "gptq", Spec()),
+        "it is dense, not gptq": dense,
+    }
+    decoded, causes = run_engine(
+        decode_after_refusals, folder, [*others.values()], quantization="ext_ascend"
+    )
+    assert all(cause in found for cause, found in zip(others, causes, strict=True))
+    assert_decodes_like(decoded, oracle.transformers_model(layouts.decoded(folder)), 0.03)
+
+
 def test_repacked_weights_can_be_reloaded(tiny, tmp_path):
     models.llama(tmp_path / "dense", seed=1)
     other = layouts.save(tmp_path / "dense", tmp_path / "other", *CASES["mixed"][:2])

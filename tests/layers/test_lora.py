@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import save_file
 
 from tests.support import layouts, oracle
-from tests.support.decoding import assert_decodes_like, decode
-from tests.support.engine import run_engine
+from tests.support.decoding import Decoded, assert_decodes_like, decode
+from tests.support.engine import PROMPTS, run_engine
 from tests.support.layouts import LINEARS, Spec
 
 TARGETS = ["qkv_proj", "o_proj", "gate_up_proj", "down_proj"]
@@ -18,7 +18,10 @@ ADAPTED = ["self_attn.k_proj", "self_attn.o_proj", "mlp.up_proj"]
 def decode_with(llm, adapter):
     from vllm.lora.request import LoRARequest
 
-    return decode(llm, lora_request=LoRARequest("tuned", 1, str(adapter)))
+    tuned = LoRARequest("tuned", 1, str(adapter))
+    mixed = decode(llm, [PROMPTS[1]] * 2, lora_request=[tuned, None])
+    untuned = Decoded(mixed.prompts[1:], mixed.tokens[1:], mixed.logprobs[1:], None)
+    return decode(llm, lora_request=tuned), untuned
 
 
 @pytest.mark.parametrize(
@@ -46,7 +49,8 @@ def test_an_adapter_changes_quantized_layers(tiny, tmp_path, on, layout):
     config = {"r": 8, "lora_alpha": 8, "target_modules": [x.split(".")[1] for x in ADAPTED]}
     (tmp_path / "adapter_config.json").write_text(json.dumps(config))
 
-    decoded = run_engine(decode_with, base, tmp_path, on=on, **options)
+    decoded, untuned = run_engine(decode_with, base, tmp_path, on=on, **options)
     assert_decodes_like(decoded, merged, 0.2)
+    assert_decodes_like(untuned, oracle.transformers_model(reference), 0.2)
     with pytest.raises(AssertionError):
         assert_decodes_like(decoded, oracle.transformers_model(reference), 0.6)

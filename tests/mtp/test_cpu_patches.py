@@ -53,9 +53,9 @@ def test_command_patches_once_and_spares_hard_links(stock, tmp_path, monkeypatch
 
 
 def test_a_diff_that_does_not_fit_changes_nothing(stock):
-    (stock / "vllm/model_executor/layers/rotary_embedding/base.py").write_text("rewritten\n")
+    (stock / "vllm/v1/attention/backends/gdn_attn.py").write_text("rewritten\n")
     before = contents(stock)
-    with pytest.raises(InputError, match=r"strided-rotary\.diff does not fit"):
+    with pytest.raises(InputError, match=r"delta-net-[a-z-]+\.diff does not fit"):
         cpu_patches.apply(stock)
     assert contents(stock) == before
 
@@ -122,25 +122,6 @@ def test_speculative_kernels(checkpoint, tmp_path, method):
     assert pairs.keys() <= expected.keys()
     chi_square = sum((pairs[pair] - count * p) ** 2 / (count * p) for pair, p in expected.items())
     assert chi_square < 26  # With 8 degrees of freedom, one honest run in 1,000 is above.
-
-
-def rotate_a_slice():
-    from vllm.config import VllmConfig, set_current_vllm_config
-    from vllm.model_executor.layers.rotary_embedding import get_rope
-
-    with set_current_vllm_config(VllmConfig()):
-        rope = get_rope(64, max_position=16, is_neox_style=False, dtype=torch.float32)
-    query, key, positions = (
-        torch.randn(5, 4, 192)[..., 128:],
-        torch.randn(5, 1, 64),
-        torch.arange(5),
-    )
-    expected = rope.forward_native(positions, query, key)
-    return rope.forward_cpu(positions, query, key), expected
-
-
-def test_strided_rotary():
-    torch.testing.assert_close(*in_process(rotate_a_slice))
 
 
 def logits_around_a_reload(llm):

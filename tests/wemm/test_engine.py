@@ -64,14 +64,14 @@ def test_a_width_that_splits_a_group_names_the_flag_that_works(tmp_path, capsys)
     wemm.assert_close(vectors, wemm.expected_vectors(folder, wemm.CASES.values()))
 
 
-def test_bf16_wemm_changes_only_when_asked(dense):
-    options = OPTIONS | {"runner": "pooling"}
-    stock = run_engine(embed, dense, [TEXT], env={"VLLM_PLUGINS": ""}, **options)
-    assert torch.equal(run_engine(embed, dense, [TEXT], **options), stock)
-    asked = run_engine(
-        embed, dense, [TEXT], hf_overrides={"architectures": ["WeMMEmbedding"]}, **OPTIONS
-    )
-    wemm.assert_close(asked, wemm.expected_vectors(dense, [wemm.CASES["text"]]))
+@pytest.mark.parametrize(
+    "options",
+    [{"runner": "pooling"}, {"hf_overrides": {"architectures": ["WeMMEmbedding"]}}],
+    ids=["as stored", "by name"],
+)
+def test_a_bf16_wemm_gets_its_input_format(dense, options):
+    vectors = run_engine(embed, dense, [TEXT], **OPTIONS | options)
+    wemm.assert_close(vectors, wemm.expected_vectors(dense, [wemm.CASES["text"]]))
 
 
 PROJ = "model.visual.blocks.1.attn.proj"

@@ -13,10 +13,7 @@ from vllm_ext_ascend.files.hub import locate, require_hub_name
 from vllm_ext_ascend.files.shards import Header, model_headers
 from vllm_ext_ascend.files.side_files import is_side_file
 from vllm_ext_ascend.logs import logger
-from vllm_ext_ascend.weights.fp8_int4 import declared_quantization
-from vllm_ext_ascend.weights.layouts import LAYOUTS, layout_of, method_of
-
-_MODELOPT = "hf_quant_config.json"  # Older checkpoints say nothing in config.json.
+from vllm_ext_ascend.weights.layouts import LAYOUTS, declared_in, layout_of, method_of
 
 
 @dataclass(frozen=True)
@@ -35,9 +32,7 @@ def detect(model: str, revision: str | None, weights: bool = True) -> Detected:
     if folder is None or not (folder / "config.json").exists():
         return Detected()
     config = read_json(folder / "config.json")
-    declared = declared_quantization(config)
-    if not declared and (folder / _MODELOPT).exists():
-        declared = read_json(folder / _MODELOPT)
+    declared = declared_in(folder, config)
     method = method_of(declared) if declared else METHOD
     elsewhere = not declared and (folder / MODELSLIM_FILE).exists()
     if not weights or elsewhere or method not in LAYOUTS:

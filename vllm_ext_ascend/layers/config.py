@@ -16,7 +16,7 @@ from vllm.model_executor.layers.quantization.base_config import (
 )
 from vllm.platforms import current_platform
 
-from vllm_ext_ascend import __version__, settings
+from vllm_ext_ascend import settings
 from vllm_ext_ascend.constants import LOADER, METHOD
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.files.shards import Checkpoint, Header
@@ -78,7 +78,7 @@ class ExtAscendConfig(QuantizationConfig):
     ) -> None:
         headers = read_headers(model_name, revision) if self.layout else {}
         self.inventory = Inventory(self.layout, headers)
-        asked = settings.parse(getattr(hf_config, settings.KEY, None), model_name)
+        asked = settings.parse(getattr(hf_config, settings.KEY, None), model_name, revision)
         self.options = replace(
             self.options,
             int8_weights=bool(asked.weights or not self.layout),
@@ -86,7 +86,7 @@ class ExtAscendConfig(QuantizationConfig):
         )
         if hf_config is not None:
             # vLLM's compile cache hashes hf_config, but neither the layout nor this plugin.
-            layout = repr((__version__, self.options, sorted(self.inventory.modules.items())))
+            layout = repr((_source(), self.options, sorted(self.inventory.modules.items())))
             hf_config.ext_ascend_layout = hashlib.sha256(layout.encode()).hexdigest()
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
@@ -117,6 +117,11 @@ class Fp8Int4Config(ExtAscendConfig):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> ExtAscendConfig:
         return cls(layout_of({**config, "quant_method": METHOD}))
+
+
+def _source() -> list[bytes]:
+    """Any change to the package may change a compiled graph's operands or operators."""
+    return [path.read_bytes() for path in sorted(Path(settings.__file__).parent.rglob("*.py"))]
 
 
 def read_headers(model: str, revision: str | None) -> dict[str, Header]:

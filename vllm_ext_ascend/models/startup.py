@@ -23,8 +23,8 @@ def prepare(config: VllmConfig) -> None:
         norms.plan(config)
     if mtp and (longcat or qwen3_next):
         _check_mtp_tensors(config)
-    if current_platform.is_cpu() and (mtp or longcat):
-        _check_cpu_engine(config, longcat)
+    if current_platform.is_cpu() and (mtp or longcat) and compat.takes_cpu_patches():
+        _check_cpu_engine(config)
 
 
 def _check_mtp_tensors(config: VllmConfig) -> None:
@@ -42,13 +42,9 @@ def _check_mtp_tensors(config: VllmConfig) -> None:
     tensors.check_complete()
 
 
-def _check_cpu_engine(config: VllmConfig, longcat: bool) -> None:
+def _check_cpu_engine(config: VllmConfig) -> None:
     from vllm.triton_utils import HAS_TRITON
 
-    if not compat.takes_cpu_patches():
-        if longcat:  # The fault of strided-rotary.diff is still there.
-            raise InputError("LongCat-Flash on a CPU needs a patched vLLM 0.30; install that")
-        return
     if names := cpu_patches.pending(cpu_patches.engine_root()):
         feature = "MTP" if uses_mtp(config) else "LongCat-Flash"
         raise InputError(

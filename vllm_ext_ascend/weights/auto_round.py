@@ -57,6 +57,10 @@ class AutoRound(Layout):
         self._patterns = list[str]()
         self._decoder = self._layout(_DEFAULTS)
 
+    @property
+    def encoding(self) -> str:
+        return self._decoder.encoding
+
     def marks_module(self, leaf: str, header: Header) -> bool:
         return self._decoder.marks_module(leaf, header)
 

@@ -46,6 +46,10 @@ class Gptq(Layout):
         for settings in (self._config, *self._exceptions.values()):
             check_scheme("quantization_config", settings.get("bits"), _group(settings))
 
+    @property
+    def encoding(self) -> str:
+        return "gptq" if self._zeros_less_one else "gptq_v2"
+
     def marks_module(self, leaf: str, header: Header) -> bool:
         return leaf in ("qweight", "qzeros", "g_idx")
 

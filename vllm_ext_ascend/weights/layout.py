@@ -86,6 +86,11 @@ class Layout(ABC):
     @abstractmethod
     def __init__(self, config: Mapping[str, Any]) -> None: ...
 
+    @property
+    def encoding(self) -> str:
+        """Layouts of the same encoding decode the same tensors of a module alike."""
+        return self.method
+
     @abstractmethod
     def marks_module(self, leaf: str, header: Header) -> bool:
         """Whether only a quantized module has such a tensor."""

@@ -1,14 +1,16 @@
 """The layouts that can be read, by the `quant_method` that names them."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from vllm_ext_ascend.errors import InputError
+from vllm_ext_ascend.files.disk import read_json
 from vllm_ext_ascend.weights.auto_round import AutoRound
 from vllm_ext_ascend.weights.awq import Awq
 from vllm_ext_ascend.weights.compressed_tensors import CompressedTensors
 from vllm_ext_ascend.weights.fp8 import Fp8
-from vllm_ext_ascend.weights.fp8_int4 import Fp8Int4
+from vllm_ext_ascend.weights.fp8_int4 import Fp8Int4, declared_quantization
 from vllm_ext_ascend.weights.gptq import Gptq
 from vllm_ext_ascend.weights.layout import Layout
 from vllm_ext_ascend.weights.modelopt import ModelOpt
@@ -22,6 +24,12 @@ def method_of(config: Mapping[str, Any]) -> str:
     """Return a `quantization_config`'s method, spelt as in `LAYOUTS`."""
     method = str(config.get("quant_method") or (config.get("producer") or {}).get("name")).lower()
     return _SPELLINGS.get(method, method)
+
+
+def declared_in(folder: Path, config: Mapping[str, Any]) -> Mapping[str, Any] | None:
+    """Return a model's `quantization_config`. Older ModelOpt checkpoints have a file for it."""
+    beside = folder / "hf_quant_config.json"
+    return declared_quantization(config) or (read_json(beside) if beside.exists() else None)
 
 
 def layout_of(config: Mapping[str, Any]) -> Layout:

@@ -3,21 +3,15 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from vllm_ext_ascend.constants import LOADER, METHOD
 from vllm_ext_ascend.errors import InputError
-from vllm_ext_ascend.models.wemm import ARCHITECTURE, BACKBONE, dimensions, is_wemm
+from vllm_ext_ascend.models.wemm import BACKBONE, dimensions, is_wemm
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
 
 
 def _applies(model: "ModelConfig | None") -> bool:
-    # A WeMM under Qwen3.5's name that runs without this plugin must keep its answers.
-    return (
-        model is not None
-        and is_wemm(vars(model.hf_config))
-        and (model.quantization in (METHOD, LOADER) or model.architecture == ARCHITECTURE)
-    )
+    return model is not None and is_wemm(vars(model.hf_config))
 
 
 def check_config(original: Callable[..., None], config: "VllmConfig") -> None:

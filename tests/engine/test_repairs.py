@@ -1,0 +1,44 @@
+"""Wrong answers of stock vLLM, which the plugin mends with nothing asked of it."""
+
+import pytest
+import torch
+
+from tests.support import mtp_models, oracle
+from tests.support.decoding import assert_decodes_like, decode
+from tests.support.engine import PROMPTS, engines, in_process, run_engine
+
+
+def rotate_slices():
+    from vllm.config import VllmConfig, set_current_vllm_config
+    from vllm.model_executor.layers.rotary_embedding import get_rope
+    from vllm.plugins import load_general_plugins
+
+    load_general_plugins()
+    with set_current_vllm_config(VllmConfig(compilation_config={"custom_ops": ["all"]})):
+        rope = get_rope(64, max_position=16, is_neox_style=False, dtype=torch.float32)
+    query, key = (torch.randn(5, 4, 192)[..., 128:] for _ in range(2))
+    angles = torch.arange(5)[:, None, None] * 1e4 ** -(torch.arange(32) / 32)
+    turns = torch.polar(torch.ones_like(angles), angles)
+    pairs = (torch.view_as_complex(x.unflatten(-1, (32, 2)).contiguous()) for x in (query, key))
+    expected = [torch.view_as_real(x * turns).flatten(-2) for x in pairs]
+    return list(rope(torch.arange(5), query, key)), expected
+
+
+@pytest.mark.skipif(torch.accelerator.is_available(), reason="for the CPU engine")
+def test_a_slice_of_each_head_is_rotated_rightly():
+    torch.testing.assert_close(*in_process(rotate_slices))
+
+
+def one_token_after_others(llm):
+    """Every slot has had an owner by then, and the last prompt joins a running request."""
+    for _ in range(2):
+        decode(llm, [PROMPTS[1]] * 4, steps=2)
+    return [decode(llm, prompts) for prompts in ([[9]], [PROMPTS[0], [11]])]
+
+
+@pytest.mark.parametrize("on", engines("cpu", "cuda", "npu"))
+def test_a_prompt_of_one_token_gets_no_other_requests_state(tmp_path, on):
+    mtp_models.qwen3_next(tmp_path, mixing=1.0)
+    options = {"dtype": "bfloat16", "num_gpu_blocks_override": 7, "max_model_len": 32}
+    for decoded in run_engine(one_token_after_others, tmp_path, on=on, **options):
+        assert_decodes_like(decoded, oracle.transformers_model(tmp_path), 0.15)

@@ -1,0 +1,1 @@
+"""Faults of vLLM that give wrong answers with no error, mended for every model."""

@@ -5,11 +5,12 @@ import functools
 import pytest
 import torch
 
+from tests.engine.test_repairs import rotate_slices
 from tests.mtp import checks
 from tests.mtp.reference import Reference
 from tests.next import ascend, stock
 from tests.next.attention import use_plain_attention
-from tests.support.engine import EngineError
+from tests.support.engine import in_process
 from tests.support.heads import assert_restricted
 from vllm_ext_ascend.draft.vocab import write_draft_vocab
 from vllm_ext_ascend.files.hub import load_tokenizer
@@ -81,11 +82,5 @@ def test_target_and_drafter(run, checkpoint, tmp_path, name):
     assert_restricted(draft, reference.draft_logits(TOKENS, [0]), KEPT, tolerance=2e-4)
 
 
-def configure(platform, folder):
-    with platform.configured(folder):
-        pass
-
-
-def test_longcat_is_refused_on_a_cpu(checkpoint):
-    with pytest.raises(EngineError, match=r"on a CPU needs a patched vLLM 0\.30"):
-        stock.run(configure, checkpoint("longcat"))
+def test_a_slice_of_each_head_is_rotated_rightly_on_a_cpu():
+    torch.testing.assert_close(*in_process(rotate_slices))

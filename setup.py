@@ -22,7 +22,7 @@ setup(
     # Unpinned: the engine decides these versions, and they differ between Ascend and CUDA.
     install_requires=[
         "backports.zstd; python_version < '3.14'",
-        "charset-normalizer",
+        "chardet>=7.8",
         "huggingface-hub",
         "packaging",
         "pillow",

@@ -11,7 +11,8 @@ if [ "${1:-}" = --tests ]; then
     python3 -m pip install --constraint "$pins" hypothesis pytest pytest-timeout
 else
     # vLLM has brought the rest. Resolving those again would fail on any conflict in the image.
-    python3 -m pip install --constraint "$pins" "backports.zstd; python_version < '3.14'" pyarrow "xopen>=2"
+    python3 -m pip install --constraint "$pins" "backports.zstd; python_version < '3.14'" \
+        "chardet>=7.8" pyarrow "xopen>=2"
     python3 -m pip install --no-deps .
 fi
 rm "$pins"

@@ -52,6 +52,8 @@ def test_ways_of_saving(read, encode, name):
         ("カードがまだ届いていません。いつ届きますか。\n", "cp932"),
         ("카드가 아직 도착하지 않았습니다. 언제 받을 수 있나요?\n", "cp949"),
         ("Моя карта ещё не пришла. Когда я её получу?\n", "cp1251"),
+        ("To jest bardzo zły film, ale dzień był ładny.\n", "cp1250"),
+        ("Η κάρτα μου δεν ήρθε ακόμα.\n", "cp1253"),
     ],
 )
 def test_code_pages_are_read_with_a_warning(read, caplog, text, encoding):
@@ -60,10 +62,32 @@ def test_code_pages_are_read_with_a_warning(read, caplog, text, encoding):
 
 
 @pytest.mark.parametrize(
-    "text", ["文" * 50000, "a\n" * 50000 + "é", "\x1b[0m\x01\x02Ã©¤§" * 99], ids=len
+    "text",
+    [
+        "文" * 50000,
+        "a\n" * 50000 + "é",
+        "\x1b[0m\x01\x02Ã©¤§" * 99,
+        "a\x1b[0m\n" * 20000 + "é",
+        "a" * (2**16 - 1) + "文",
+    ],
+    ids=len,
 )
 def test_utf8_is_never_taken_for_a_code_page(read, text):
     assert "".join(read(text)) == text
+
+
+@pytest.mark.parametrize("encoding", ["iso8859-2", "cp852", "utf-16-le"])
+def test_a_named_encoding(save, tmp_path, caplog, encoding):
+    save("śnieg\n".encode(encoding), "set/a.txt")
+    save(b"\x89PNG\r\n\x1a\n\0\0\0\r", "set/b.png")
+    assert list(Corpus([tmp_path / "set"], encoding=encoding)) == ["śnieg\n"]
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_wrong_encoding_stops_even_a_folder(save, encoding):
+    with pytest.raises(InputError, match=r"a\.txt.* --encoding"):
+        list(Corpus([save("zły".encode("cp1250"), "set/a.txt").parent], encoding=encoding))
 
 
 def test_pipe():
@@ -161,7 +185,7 @@ def test_passages_are_short_and_lose_nothing(tmp_path_factory, runs):
     ("content", "name", "message"),
     [
         (" \n", "a.txt", "holds no text"),
-        ("text".encode("utf-16-le"), "a.txt", "is not UTF-8"),
+        ("text".encode("utf-16-le"), "a.txt", "is not text; if it is, name its encoding"),
         (gzip.compress(TEXT.encode(), mtime=0)[:-9], "a.gz", "truncated"),
         ('{"text": "a"}\n{"text": "b', "a.txt", "line 2, is not a whole JSON record"),
         ('{"text": "a"}\n{"txt": "b"}', "a", "line 2, has the columns txt"),

@@ -16,7 +16,7 @@ def add_model_and_output(parser: argparse.ArgumentParser, output: str) -> None:
 
 
 def add_corpus(parser: argparse.ArgumentParser, name: str, purpose: str) -> None:
-    """Add `name`, an option or a positional, and `--column`: the arguments of a `Corpus`."""
+    """Add `name`, an option or a positional, and the other arguments of a `Corpus`."""
     parser.add_argument(
         name,
         metavar="CORPUS",
@@ -30,3 +30,23 @@ def add_corpus(parser: argparse.ArgumentParser, name: str, purpose: str) -> None
         action="append",
         help="the corpus's column or key that holds the text, if it is unusual; may be repeated",
     )
+    add_encoding(parser)
+
+
+def add_encoding(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--encoding",
+        metavar="NAME",
+        type=_encoding,
+        help="of the text files, such as cp1250 or gbk; by default it is detected in each",
+    )
+
+
+def _encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        raise argparse.ArgumentTypeError(
+            f"{name!r} is not a text encoding; give one such as utf-8, cp1250 or gbk"
+        ) from None
+    return name

@@ -61,7 +61,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise InputError(f"--max-kl is {arguments.max_kl}; give 0 or more, such as 0.1")
     if util.find_spec("vllm") is None:
         raise InputError("vLLM is not installed; install this package's cuda or npu extra")
-    corpus = Corpus(arguments.corpus, arguments.column)
+    corpus = Corpus(arguments.corpus, arguments.column, arguments.encoding)
     first = _options(arguments.model, arguments.revision)
     asked = {key: value for key in _KEPT_SETTINGS if (value := getattr(arguments, key))}
     second = _options(arguments.other, None, arguments.quantization, **asked)

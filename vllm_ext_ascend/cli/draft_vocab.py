@@ -27,7 +27,7 @@ def run(arguments: argparse.Namespace) -> None:
     from vllm_ext_ascend.files.disk import read_json, refuse_existing
 
     refuse_existing(arguments.output)
-    corpus = Corpus(arguments.corpus, arguments.column)
+    corpus = Corpus(arguments.corpus, arguments.column, arguments.encoding)
     folder = hub.locate(arguments.model, arguments.revision)
     config, tokenizer = read_json(folder / "config.json"), hub.load_tokenizer(folder)
     if not isinstance(vocab_size := config.get("vocab_size"), int):

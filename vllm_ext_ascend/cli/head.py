@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from vllm_ext_ascend.cli._arguments import Commands, add_model_and_output
+from vllm_ext_ascend.cli._arguments import Commands, add_encoding, add_model_and_output
 from vllm_ext_ascend.errors import InputError
 
 PROMPT = 'Text: "{text}"\nKeywords:'
@@ -12,6 +12,7 @@ PROMPT = 'Text: "{text}"\nKeywords:'
 def add_to(commands: Commands) -> None:
     parser = commands.add_parser("head", help=__doc__, description=__doc__)
     add_model_and_output(parser, "FILE")
+    add_encoding(parser)
     rows = parser.add_mutually_exclusive_group()
     rows.add_argument(
         "--labels",
@@ -52,7 +53,11 @@ def _copy_rows(arguments: argparse.Namespace) -> None:
     from vllm_ext_ascend.head.labels import label_tokens, read_labels
     from vllm_ext_ascend.head.stored_rows import read_head_rows
 
-    labels = read_labels(arguments.labels_file) if arguments.labels_file else arguments.labels
+    labels = arguments.labels
+    if arguments.labels_file:
+        labels = read_labels(arguments.labels_file, arguments.encoding)
+    elif arguments.encoding:
+        raise InputError("--encoding needs --labels-file or --fit; add one")
     checkpoint = Checkpoint(arguments.model, arguments.revision)
     tokens = label_tokens(load_tokenizer(checkpoint.folder), labels)
     rows, vocab_size = read_head_rows(checkpoint, list(tokens.values()))
@@ -64,7 +69,9 @@ def _fit(arguments: argparse.Namespace) -> None:
     from vllm_ext_ascend.head.classifier import ERROR_RATE
     from vllm_ext_ascend.head.examples import read_examples
 
-    examples = read_examples(arguments.fit, arguments.text_column, arguments.label_column)
+    examples = read_examples(
+        arguments.fit, arguments.text_column, arguments.label_column, arguments.encoding
+    )
 
     from vllm_ext_ascend.head.fitting import fit_head
 

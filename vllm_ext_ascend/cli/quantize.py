@@ -77,10 +77,10 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _calibration(arguments: argparse.Namespace) -> Calibration | None:
     if arguments.calibrate:
-        corpus = Corpus(arguments.calibrate, arguments.column)
+        corpus = Corpus(arguments.calibrate, arguments.column, arguments.encoding)
         tokens = arguments.calibration_tokens or Calibration.tokens
         return Calibration(corpus, tokens, arguments.device)
-    for option in ("column", "calibration_tokens", "device"):
+    for option in ("column", "encoding", "calibration_tokens", "device"):
         if getattr(arguments, option):
             raise InputError(f"--{option.replace('_', '-')} needs --calibrate CORPUS; add it")
     return None

@@ -13,6 +13,7 @@ from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.files import chats
 from vllm_ext_ascend.files.records import File, Record
 from vllm_ext_ascend.files.tables import column_name
+from vllm_ext_ascend.files.text import NotTextError
 
 _PASSAGE = 1000  # Characters.
 # A folder of data also holds these, about the data.
@@ -23,8 +24,10 @@ _FIX = "name the one that holds the text with --column"
 class CorpusFile:
     """One file's passages, of at most 4,000 characters each, and an account of what was read."""
 
-    def __init__(self, path: Path, columns: Sequence[str] = (), in_folder: bool = False) -> None:
-        self.path, self._asked, self._in_folder = path, columns, in_folder
+    def __init__(
+        self, path: Path, columns: Sequence[str], encoding: str | None, in_folder: bool
+    ) -> None:
+        self.path, self._asked, self._encoding, self._in_folder = path, columns, encoding, in_folder
         self._reset()
 
     def _reset(self) -> None:
@@ -36,10 +39,9 @@ class CorpusFile:
     def __iter__(self) -> Iterator[str]:
         self._reset()
         try:
-            file = File(self.path)
-        except InputError as error:
-            # An image among a folder's texts is passed over, but a damaged file is not.
-            if not self._in_folder or error.__cause__:
+            file = File(self.path, self._encoding)
+        except NotTextError:
+            if not self._in_folder:
                 raise
             self._skipped = "it is not text"
             return
@@ -111,14 +113,19 @@ class CorpusFile:
 class Corpus:
     """The files and folders that a command was given. Iterating yields all their passages."""
 
-    def __init__(self, paths: Iterable[Path], columns: Sequence[str] | None = None) -> None:
+    def __init__(
+        self,
+        paths: Iterable[Path],
+        columns: Sequence[str] | None = None,
+        encoding: str | None = None,
+    ) -> None:
         asked = [column_name(name) for name in columns or ()]
         found: dict[Path, CorpusFile] = {}
         for path in paths:
             if not path.exists():
                 raise InputError(f"{path} is not a file or a folder; check the path")
             for file in _files_in(path) if path.is_dir() else [path]:
-                found.setdefault(file.resolve(), CorpusFile(file, asked, path.is_dir()))
+                found.setdefault(file.resolve(), CorpusFile(file, asked, encoding, path.is_dir()))
         self.files = list(found.values())
 
     def __iter__(self) -> Iterator[str]:

@@ -11,7 +11,7 @@ from vllm_ext_ascend.errors import InputError, first_line
 from vllm_ext_ascend.files import tables
 from vllm_ext_ascend.files.json_values import read_values
 from vllm_ext_ascend.files.tables import column_name
-from vllm_ext_ascend.files.text import MAX_RECORD, read_lines, too_long
+from vllm_ext_ascend.files.text import MAX_RECORD, NotTextError, read_lines, too_long
 from vllm_ext_ascend.logs import logger
 
 FORMATS = {
@@ -44,15 +44,17 @@ class Record:
 class File:
     """A file's format, which is JSON, CSV, Parquet or text, and its content. Read it once."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, encoding: str | None = None) -> None:
         self.path = path
         suffixes = [suffix.lower() for suffix in path.suffixes[-2:]]
         if unread := [suffix for suffix in suffixes if suffix in _UNREAD]:
-            raise InputError(f"{path} is a {unread[0]} file; unpack it, or save it as CSV or text")
+            raise NotTextError(
+                f"{path} is a {unread[0]} file; unpack it, or save it as CSV or text"
+            )
         self.format = next((FORMATS[s] for s in reversed(suffixes) if s in FORMATS), "text")
         self.lines: Iterator[str] = iter(())
         if self.format != "Parquet":
-            lines = read_lines(path)
+            lines = read_lines(path, encoding)
             blank, first = next(((n, x) for n, x in enumerate(lines) if x.strip()), (0, ""))
             self.lines = itertools.chain(
                 itertools.repeat("\n", blank), filter(None, [first]), lines
@@ -76,14 +78,16 @@ class File:
             yield Record(place, {column_name(name): value for name, value in fields.items()})
 
 
-def read_records(path: Path, known: Collection[str]) -> Iterator[Record]:
+def read_records(
+    path: Path, known: Collection[str], encoding: str | None = None
+) -> Iterator[Record]:
     """Yield each record. The columns that the caller could use, `known`, find the header."""
-    return File(path).records(known)
+    return File(path, encoding).records(known)
 
 
-def read_list(path: Path, names: Sequence[str]) -> list[str]:
+def read_list(path: Path, names: Sequence[str], encoding: str | None = None) -> list[str]:
     """Read one item a line, a JSON array, or a table's column that has one of `names`."""
-    file = File(path)
+    file = File(path, encoding)
     if file.format in ("CSV", "text"):
         lines = list(file.lines)
         file.lines = iter(lines)

@@ -7,20 +7,20 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-import charset_normalizer
-
 from vllm_ext_ascend.errors import InputError, first_line
 from vllm_ext_ascend.logs import logger
 
 MAX_RECORD = 16 * 2**20  # Characters.
 _SAMPLE = 2**16
-# What Windows saves as "ANSI" in western Europe, China, Japan, Korea and Russia.
-_CODE_PAGES = ["cp1252", "gb18030", "cp950", "cp932", "cp949", "cp1251"]
-_FIX = "save it as text, JSON Lines or CSV in UTF-8"
+_FIX = "name its encoding with --encoding, or save it as UTF-8"
 _UNDECODED = re.compile("[\0\udc80-\udcff]")
 
 
-def read_lines(path: Path) -> Iterator[str]:
+class NotTextError(InputError):
+    """A file is of a kind that holds no plain text, such as an image or an archive."""
+
+
+def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
     """Yield each line with its end. A line longer than `MAX_RECORD` comes in pieces."""
     from xopen import xopen
 
@@ -30,17 +30,15 @@ def read_lines(path: Path) -> Iterator[str]:
         # Without its name, which may mislead, xopen goes by the file's content.
         nameless = os.fdopen(raw.fileno(), "rb", closefd=False)
         file = io.BufferedReader(xopen(nameless, "rb", threads=0), _SAMPLE)  # type: ignore[type-var]
-        encoding = _encoding(start := file.peek())
-        if b"\0" in start and not encoding.startswith(("utf_16", "utf_32")):
-            raise InputError(f"{path} is not UTF-8 text; {_FIX}")
-        if encoding in _CODE_PAGES:
-            logger.warning(
-                f"{path} is not UTF-8, and is read as {encoding}; if wrongly, save it as UTF-8"
-            )
-        with io.TextIOWrapper(file, encoding, errors="surrogateescape") as text:
+        used = encoding or _detect(file.peek())
+        if not used or "\0" in file.peek().decode(used, "replace"):
+            raise NotTextError(f"{path} is not text; if it is, {_FIX}")
+        if not encoding and not used.startswith("utf"):
+            logger.warning(f"{path} is not UTF-8, and is read as {used}; if wrongly, {_FIX}")
+        with io.TextIOWrapper(file, used, errors="surrogateescape") as text:
             for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD + 2), ""), 1):
                 if _UNDECODED.search(line):
-                    raise InputError(f"{path}, line {number}, is not UTF-8 text; {_FIX}")
+                    raise InputError(f"{path}, line {number}, is not {used} text; {_FIX}")
                 yield line.removeprefix("\ufeff")  # Joined files have a mark each.
 
 
@@ -51,17 +49,15 @@ def too_long(place: str) -> InputError:
     )
 
 
-def _encoding(start: bytes) -> str:
-    marked, _ = charset_normalizer.utils.identify_sig_or_bom(start)
-    # The sample may end within a character. However odd its text, valid UTF-8 is UTF-8.
-    whole = start.rstrip(bytes(range(0x80, 0x100))) if len(start) > _SAMPLE // 16 else start
-    fits = charset_normalizer.from_bytes(
-        whole, threshold=float("inf"), cp_isolation=["utf_8", *_CODE_PAGES]
-    )
-    found = {name: fit for fit in fits for name in fit.could_be_from_charset}
-    if marked or "utf_8" in found or not found:
-        return marked or "utf_8"
-    return min((name for name in _CODE_PAGES if name in found), key=found.__getitem__)
+def _detect(start: bytes) -> str | None:
+    import chardet
+
+    # ASCII, up to a character that the sample may cut, says nothing of the rest of the file.
+    if start[: _SAMPLE - 3].isascii():
+        return "utf-8"
+    era = chardet.EncodingEra.MODERN_WEB
+    found = chardet.detect(start, encoding_era=era, prefer_superset=True, compat_names=False)
+    return found["encoding"]
 
 
 @contextlib.contextmanager
@@ -70,6 +66,8 @@ def _reporting_damage(path: Path) -> Iterator[None]:
         yield
     except InputError:
         raise
+    except UnicodeError as error:
+        raise InputError(f"cannot decode {path} ({first_line(error)}); {_FIX}") from error
     except Exception as error:  # Each decompressor has errors of its own.
         cause = first_line(error)
         raise InputError(f"{path} is truncated or damaged ({cause}); copy it again") from error

@@ -23,13 +23,16 @@ class Example:
 
 
 def read_examples(
-    path: Path, text_column: str | None = None, label_column: str | None = None
+    path: Path,
+    text_column: str | None = None,
+    label_column: str | None = None,
+    encoding: str | None = None,
 ) -> list[Example]:
     """Return each distinct example once, in an order that does not depend on the file's."""
     texts = [text_column] if text_column else _TEXTS
     labels = [label_column] if label_column else _LABELS
     examples = []
-    for record in read_records(path, [*texts, *labels]):
+    for record in read_records(path, [*texts, *labels], encoding):
         text = _cell(record, record.column(texts, "name the texts' column with --text-column"))
         name = record.column(labels, "name the labels' column with --label-column")
         if isinstance(record.fields[name], list | dict):

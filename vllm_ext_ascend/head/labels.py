@@ -71,7 +71,9 @@ def label_tokens(tokenizer: Any, labels: Sequence[str] | None) -> dict[str, int]
     return found
 
 
-def read_labels(path: Path) -> list[str]:
-    if not (labels := read_list(path, ["label", "labels", "class", "classes", "category"])):
+def read_labels(path: Path, encoding: str | None = None) -> list[str]:
+    if not (
+        labels := read_list(path, ["label", "labels", "class", "classes", "category"], encoding)
+    ):
         raise InputError(f"{path} holds no labels; write one on each line")
     return labels

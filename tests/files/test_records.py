@@ -1,6 +1,8 @@
 """Tables and lists, as people save them."""
 
+import csv
 import gzip
+import io
 import json
 
 import pyarrow
@@ -54,6 +56,47 @@ TABLES = {
 @pytest.mark.parametrize("name", TABLES)
 def test_tables(save, name):
     assert read(save(TABLES[name], name)) == ROWS
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ['"Open', "between", 'a 12"', "after"],
+        ['"Hello," she said', "after"],
+        ['"Open', '"again', "after"],
+        ["before", '"never closed', "after"],
+    ],
+)
+@pytest.mark.parametrize("layout", ["{text}\t{label}\n", "{label}\t{text}\n\n"])
+def test_tsv_without_quoting(save, texts, layout):
+    rows = [{"text": text, "label": "x"} for text in texts]
+    content = "".join(layout.format(**row) for row in [{"text": "text", "label": "label"}, *rows])
+    assert read(save(content, "a.tsv")) == rows
+
+
+def test_a_quote_joins_no_cells_of_tsv(save):
+    assert read(save('text\tlabel\n"a\tb"\n', "a.tsv")) == [{"text": '"a', "label": 'b"'}]
+
+
+@pytest.mark.parametrize("columns", [["text", "label"], ["label", "text"]])
+def test_tsv_with_quoting(save, caplog, columns):
+    texts = ['"Hello," she said', "a\tb", "a\n\nb", "def f():\n\treturn 1"]
+    rows, file = [{"text": text, "label": "x"} for text in texts], io.StringIO()
+    writer = csv.DictWriter(file, columns, dialect="excel-tab")
+    writer.writeheader()
+    writer.writerows(rows)
+    assert read(save(file.getvalue(), "a.tsv")) == rows
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("mark", "count", "said"), [("\t", 6, "separate rows"), (",", 2, "one row")]
+)
+def test_a_doubtful_quote_is_named_once(save, caplog, mark, count, said):
+    content = "text,label\n" + '"a,x\nb,y\nc",z\n' * 2
+    assert len(read(save(content.replace(",", mark), "a.csv"))) == count
+    (message,) = caplog.messages
+    assert f"line 2, opens a quote of 3 lines, read as {said}" in message
 
 
 def test_parquet(tmp_path):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.files.text import MAX_RECORD, too_long
+from vllm_ext_ascend.logs import logger
 
 _HEAD = 50  # The header is among this many lines,
 _WIDTH = 4096  # and its separator shows within this many characters.
@@ -76,23 +77,52 @@ def _dialect(line: str) -> type[csv.Dialect]:
 def _rows(
     path: Path, lines: Iterable[str], dialect: type[csv.Dialect], skipped: int
 ) -> Iterator[tuple[str, list[str]]]:
-    place, size = f"{path}, line {skipped + 1}", 0
+    """Yield each row that is not empty, the header first."""
+    taken: list[str] = []  # The lines of the row that is being read.
+    number, size, width, warned = skipped + 1, 0, 0, False
 
     def measured() -> Iterator[str]:
         nonlocal size
         for line in lines:
             if (size := size + len(line)) > MAX_RECORD:
-                raise too_long(place)
+                raise too_long(f"{path}, line {number}")
+            taken.append(line)
             yield line.rstrip(" \n") + "\n" if line.rstrip(" \n").endswith('"') else line
+
+    def whole(line: str) -> bool:
+        """Whether the line would be a row by itself, if quotes meant nothing."""
+        mark = dialect.delimiter
+        return line[0] != mark and line.rstrip().count(mark) < width <= line.count(mark) + 1
 
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
     reader = csv.reader(measured(), dialect, strict=True)
-    try:
-        for cells in reader:
+    while True:
+        place, fault, doubt = f"{path}, line {number}", None, ""
+        try:
+            rows = [next(reader)]
+        except StopIteration:
+            return
+        except csv.Error as error:
+            rows, fault = [[]], error
+        joined, tabs = len(taken) > 1 and not fault, dialect.delimiter == "\t"
+        # Spreadsheets quote the cells of TSV, but most other programs write them as they are.
+        unquoted = tabs and (joined or len(rows[0]) < width)
+        if unquoted and all(map(whole, filter(str.strip, taken))):
+            rows = [line.split("\t") for line in taken]
+            doubt = "separate rows; if they are one, save the table as CSV"
+        elif fault:
+            raise InputError(
+                f'{place}, has a stray quote ({fault}); quote the cell, and double each " within it'
+            ) from fault
+        # Prose has commas of its own, so it takes more lines of CSV to raise a doubt.
+        elif width > 1 and sum(map(whole, taken)) > max(len(taken) / 2, 1 if tabs else 2):
+            doubt = 'one row; if they are several, quote the cell, and double each " within it'
+        if joined and doubt and not warned:
+            logger.warning(f"{place}, opens a quote of {len(taken)} lines, read as {doubt}")
+            warned = True
+        for offset, cells in enumerate(rows):
             if any(cell.strip() for cell in cells):
-                yield place, cells
-            place, size = f"{path}, line {skipped + reader.line_num + 1}", 0
-    except csv.Error as error:
-        raise InputError(
-            f'{place}, has a stray quote ({error}); quote the cell, and double each " within it'
-        ) from error
+                width = width or len(cells)
+                yield f"{path}, line {number + offset}", cells
+        number, size = number + len(taken), 0
+        taken.clear()

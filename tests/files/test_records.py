@@ -167,5 +167,19 @@ def test_lists(save, content, name):
     assert read_list(save(content, name), ["label"]) == ["yes", "no"]
 
 
+@pytest.mark.parametrize("name", ["a.txt", "a.csv"])
+@pytest.mark.parametrize("above", [["yes", "no", ""], ["yes", "##"], ["yes"], ["not sure"]])
+def test_no_header_is_guessed_below_an_item(save, name, above):
+    lines = [*above, "label", "maybe"]
+    assert read_list(save("\n".join(lines), name), ["label"]) == list(filter(None, lines))
+
+
+def test_what_stands_above_a_header_is_not_dropped_silently(save, caplog):
+    assert read(save(f",\n\n{CSV}", "a.csv")) == ROWS
+    assert not caplog.text
+    assert read(save(f"Title\n\n{CSV}", "a.csv")) == ROWS
+    assert "line 3, is read as the header; all above it is left out" in caplog.text
+
+
 def test_a_plain_list_keeps_every_line(save):
     assert read_list(save('"\n,\n[\nlabel\n'), ["label"]) == ['"', ",", "[", "label"]

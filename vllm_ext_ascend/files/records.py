@@ -20,7 +20,7 @@ FORMATS = {
     **dict.fromkeys((".parquet", ".pq"), "Parquet"),
 }
 _UNREAD = (".xlsx", ".xls", ".ods", ".docx", ".pdf", ".zip", ".tar", ".tgz", ".arrow")
-_ABOVE_HEADER = re.compile(r'[\s,;|"]*$|sep=|#.|```')
+_REMARK = re.compile(r'[\s,;|"]*$|sep=|#.|```')  # An empty row, or what an export adds.
 VALUE = "value"  # The column of a JSON value that is not an object.
 
 
@@ -86,28 +86,35 @@ def read_records(
 
 
 def read_list(path: Path, names: Sequence[str], encoding: str | None = None) -> list[str]:
-    """Read one item a line, a JSON array, or a table's column that has one of `names`."""
+    """Read one word a line, a JSON array, or a table's column that has one of `names`."""
     file = File(path, encoding)
     if file.format in ("CSV", "text"):
         lines = list(file.lines)
         file.lines = iter(lines)
-        if not _has_header(lines, names):
+        if not _has_header(path, lines, names):
             if file.format == "text":
                 return [line.strip() for line in lines if line.strip()]
             return _only_cells(path, lines, names)
-        logger.warning(f"{path} has a header, which is not read as an item")
     fix = "rename the column to read"
     values = (r.fields[r.column([*names, VALUE], fix)] for r in file.records(names))
     items = (item for value in values for item in (value if isinstance(value, list) else [value]))
     return [text for item in items if item is not None and (text := str(item).strip())]
 
 
-def _has_header(lines: Sequence[str], names: Sequence[str]) -> bool:
-    """A lone name is a header only at the top, or below an empty row or an export's remark."""
+def _has_header(path: Path, lines: Sequence[str], names: Sequence[str]) -> bool:
+    """A lone name is a header only above every item. A title is several words, set apart."""
     known = {column_name(name) for name in names}
-    for above, line in zip(["", *lines], lines[:50], strict=False):
+    for index, line in enumerate(lines[:50]):
         row = [column_name(cell) for cell in tables.split(line) if cell]
-        if known.intersection(row) and (len(row) > 1 or _ABOVE_HEADER.match(above)):
+        if known.isdisjoint(row):
+            continue
+        if len(row) > 1:
+            return True
+        above = {n: text for n, text in enumerate(lines[:index]) if not _REMARK.match(text)}
+        header = index - 1 not in above and all(len(text.split()) > 1 for text in above.values())
+        said = "the header; if it is an item, move it down" if header else "an item, not a header"
+        logger.warning(f"{path}, line {index + 1}, has {row[0]!r}, which is read as {said}")
+        if header:
             return True
     return False
 

@@ -37,6 +37,8 @@ def read_rows(
     if not head:
         return
     top = max(range(len(head)), key=rank)
+    if any(any(split(line)) for line in head[:top]):
+        logger.warning(f"{path}, line {top + 1}, is read as the header; all above it is left out")
     dialect = _dialect(head[top])
     rows = _rows(path, itertools.chain(head[top:], lines), dialect, top)
     names = [column_name(cell) for cell in next(rows, ("", []))[1]]

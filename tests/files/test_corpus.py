@@ -159,15 +159,32 @@ def test_a_folder_and_its_summary(save, tmp_path):
     save("a\n", "set/a.txt")
     save("id,text\n1,bb\n2,\n3,c", "set/deep/b.csv")
     save(b"\x89PNG\r\n\x1a\n\0\0", "set/c.png")
-    for name in ("README.md", ".git/config"):
+    for name in ("README.md", ".git/config", ".git/HEAD", "state.json"):
         save("no", f"set/{name}")
+    save("d\n", "set/state.txt")
+    (tmp_path / "set/gone").symlink_to("nowhere")
+    (tmp_path / "set/loop").symlink_to(".")
     corpus = Corpus([tmp_path / "set", tmp_path / "set/a.txt"])
-    assert list(corpus) == list(corpus.mixed()) == ["a\n", "bb", "c"]
+    assert list(corpus) == ["a\n", "bb", "c", "d\n"]
     assert corpus.summary().replace(f"{tmp_path}/set/", "").splitlines() == [
+        ".git: skipped, as it is hidden",
+        "README.md: skipped, as it describes the data",
         "a.txt: read 2 characters of plain text",
         "c.png: skipped, as it is not text",
         "deep/b.csv: read 3 characters from text (2) of 3 CSV records; left out id",
+        "gone: skipped, as it is a link to no file, a pipe or a locked folder",
+        "loop: skipped, as it is a link to no file, a pipe or a locked folder",
+        "state.json: skipped, as it describes the data",
+        "state.txt: read 2 characters of plain text",
     ]
+
+
+def test_a_file_that_is_named_is_read(save, tmp_path):
+    readme = save("a", "README.md")
+    assert list(Corpus([tmp_path])) == ["a"]
+    save("b", "b.txt")
+    assert list(Corpus([tmp_path])) == ["b"]
+    assert list(Corpus([tmp_path, readme])) == list(Corpus([readme, tmp_path])) == ["a", "b"]
 
 
 @given(st.lists(st.tuples(st.sampled_from(["a ", "文", "\n", "b\n\n"]), st.integers(0, 5000))))

@@ -3,9 +3,11 @@
 import contextlib
 import itertools
 import json
+import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,46 +19,52 @@ from vllm_ext_ascend.files.text import NotTextError
 
 _PASSAGE = 1000  # Characters.
 # A folder of data also holds these, about the data.
-_ABOUT = re.compile(r"(readme|license|dataset_infos?|dataset_dict|state)(\.(md|txt|json))?", re.I)
+_ABOUT = re.compile(r"(readme|license)(\.(md|txt))?|(dataset_(infos?|dict)|state)\.json", re.I)
 _FIX = "name the one that holds the text with --column"
 
 
+@dataclass(eq=False)
 class CorpusFile:
     """One file's passages, of at most 4,000 characters each, and an account of what was read."""
 
-    def __init__(
-        self, path: Path, columns: Sequence[str], encoding: str | None, in_folder: bool
-    ) -> None:
-        self.path, self._asked, self._encoding, self._in_folder = path, columns, encoding, in_folder
+    path: Path
+    asked: Sequence[str]  # Columns.
+    encoding: str | None
+    in_folder: bool
+    skipped: str  # Why it is left out, if it is.
+
+    def __post_init__(self) -> None:
         self._reset()
 
     def _reset(self) -> None:
-        self._format, self._skipped, self._finished = "", "", False
+        self._format, self._finished = "", False
         self._characters = self._records = 0
         self._used: Counter[str] = Counter()
         self._unused: dict[str, None] = {}
 
     def __iter__(self) -> Iterator[str]:
         self._reset()
+        if self.skipped:
+            return
         try:
-            file = File(self.path, self._encoding)
+            file = File(self.path, self.encoding)
         except NotTextError:
-            if not self._in_folder:
+            if not self.in_folder:
                 raise
-            self._skipped = "it is not text"
+            self.skipped = "it is not text"
             return
         self._format = file.format
         for passage in _passages(file.lines) if file.format == "text" else self._read(file):
             self._characters += len(passage)
             yield passage
         self._finished = True
-        if not self._characters and not self._in_folder:
+        if not self._characters and not self.in_folder:
             raise InputError(f"{self.path} holds no text; give a corpus like the model's answers")
 
     def summary(self) -> str:
         """Say what has been read so far."""
-        if self._skipped:
-            return f"{self.path}: skipped, as {self._skipped}"
+        if self.skipped:
+            return f"{self.path}: skipped, as {self.skipped}"
         if not self._format:
             return f"{self.path}: not read"
         amount = f"{'' if self._finished else 'the first '}{self._characters:,} characters"
@@ -72,7 +80,7 @@ class CorpusFile:
         return f"{said}; left out {unused}" if unused else said
 
     def _read(self, file: File) -> Iterator[str]:
-        for record in file.records(self._asked or chats.COLUMNS):
+        for record in file.records(self.asked or chats.COLUMNS):
             self._records += 1
             found = {name: self._text(record, name) for name in self._columns(record)}
             self._used.update(name for name, text in found.items() if text)
@@ -85,8 +93,8 @@ class CorpusFile:
             yield from _cut("\n".join(whole).encode(errors="ignore").decode())
 
     def _columns(self, record: Record) -> list[str]:
-        if self._asked:
-            return [record.column([name], "correct --column") for name in self._asked]
+        if self.asked:
+            return [record.column([name], "correct --column") for name in self.asked]
         if known := [name for name in chats.COLUMNS if name in record.fields]:
             return known
         if len(record.fields) == 1 and self._used.keys() <= record.fields.keys():
@@ -120,12 +128,16 @@ class Corpus:
         encoding: str | None = None,
     ) -> None:
         asked = [column_name(name) for name in columns or ()]
-        found: dict[Path, CorpusFile] = {}
+        found: dict[str, CorpusFile] = {}
         for path in paths:
             if not path.exists():
                 raise InputError(f"{path} is not a file or a folder; check the path")
-            for file in _files_in(path) if path.is_dir() else [path]:
-                found.setdefault(file.resolve(), CorpusFile(file, asked, encoding, path.is_dir()))
+            in_folder = path.is_dir()
+            for file, skipped in _files_in(path) if in_folder else [(path, "")]:
+                # A file is read once, and is read if any of the ways to it asks for that.
+                key = os.path.realpath(file)
+                if key not in found or (found[key].skipped and not skipped):
+                    found[key] = CorpusFile(file, asked, encoding, in_folder, skipped)
         self.files = list(found.values())
 
     def __iter__(self) -> Iterator[str]:
@@ -142,16 +154,27 @@ class Corpus:
         return "\n".join(file.summary() for file in self.files)
 
 
-def _files_in(folder: Path) -> list[Path]:
-    files = [
-        path
-        for path in sorted(folder.rglob("*"))
-        if path.is_file()
-        and not any(part.startswith((".", "__MACOSX")) for part in path.relative_to(folder).parts)
-    ]
-    if not (data := [path for path in files if not _ABOUT.fullmatch(path.name)] or files):
-        raise InputError(f"{folder} holds no files; give a corpus like the model's answers")
-    return data
+def _files_in(folder: Path) -> list[tuple[Path, str]]:
+    found = list(_walk(folder))
+    if not (files := [path for path, skipped in found if not skipped]):
+        raise InputError(f"{folder} holds no files to read; give a corpus like the model's answers")
+    about = {path for path in files if _ABOUT.fullmatch(path.name)}
+    if len(about) == len(files):  # With no data beside them, they are the data.
+        return found
+    return [(path, "it describes the data" if path in about else why) for path, why in found]
+
+
+def _walk(folder: Path) -> Iterator[tuple[Path, str]]:
+    """Yield all that a folder holds, each with the reason to leave it out, if there is one."""
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith((".", "__MACOSX")):
+            yield path, "it is hidden"
+        elif path.is_file():
+            yield path, ""
+        elif path.is_dir() and not path.is_symlink() and os.access(path, os.R_OK | os.X_OK):
+            yield from _walk(path)
+        else:
+            yield path, "it is a link to no file, a pipe or a locked folder"
 
 
 def _nested(value: Any) -> Any:

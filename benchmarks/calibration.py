@@ -79,7 +79,7 @@ def measure(arguments: argparse.Namespace, work: Path, kl: dict[str, float]) -> 
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     text = arguments.calibration
-    windows = spread_windows(Corpus([text]).mixed(), tokenizer, CALIBRATION_TOKENS)
+    windows = spread_windows(Corpus([text]), tokenizer, CALIBRATION_TOKENS)
     (work / "windows.json").write_text(json.dumps(windows))
     tests = [test_windows(path, tokenizer) for path in arguments.tests]
 

@@ -37,7 +37,7 @@ class CorpusFile:
         self._reset()
 
     def _reset(self) -> None:
-        self._format, self._finished = "", False
+        self._format = ""
         self._characters = self._records = 0
         self._used: Counter[str] = Counter()
         self._unused: dict[str, None] = {}
@@ -57,17 +57,14 @@ class CorpusFile:
         for passage in _passages(file.lines) if file.format == "text" else self._read(file):
             self._characters += len(passage)
             yield passage
-        self._finished = True
         if not self._characters and not self.in_folder:
             raise InputError(f"{self.path} holds no text; give a corpus like the model's answers")
 
     def summary(self) -> str:
-        """Say what has been read so far."""
+        """Say what was read."""
         if self.skipped:
             return f"{self.path}: skipped, as {self.skipped}"
-        if not self._format:
-            return f"{self.path}: not read"
-        amount = f"{'' if self._finished else 'the first '}{self._characters:,} characters"
+        amount = f"{self._characters:,} characters"
         if self._format == "text":
             return f"{self.path}: read {amount} of plain text"
         used = ", ".join(
@@ -143,14 +140,8 @@ class Corpus:
     def __iter__(self) -> Iterator[str]:
         return itertools.chain.from_iterable(self.files)
 
-    def mixed(self) -> Iterator[str]:
-        """Yield a passage of each file in turn, for a reader that stops early."""
-        for start in range(0, len(self.files), 256):  # Each holds a file open.
-            turns = itertools.zip_longest(*self.files[start : start + 256])
-            yield from filter(None, itertools.chain.from_iterable(turns))
-
     def summary(self) -> str:
-        """Say what has been read from each file, a line each."""
+        """Say what was read from each file, a line each."""
         return "\n".join(file.summary() for file in self.files)
 
 

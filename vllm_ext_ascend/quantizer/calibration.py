@@ -47,7 +47,7 @@ class Calibrated:
         turn_jit_off(device)
         tokenizer = hub.load_tokenizer(source.folder)
         length = min(WINDOW, getattr(source.family.text, "max_position_embeddings", WINDOW))
-        windows = spread_windows(calibration.corpus.mixed(), tokenizer, calibration.tokens, length)
+        windows = spread_windows(calibration.corpus, tokenizer, calibration.tokens, length)
         model = Layerwise(source, source.family, windows, device)
         progress = tqdm(model, f"Calibrating on {device}", len(model.layers), unit="layer")
         for number, matrices in enumerate(progress):

@@ -22,7 +22,7 @@ from vllm_ext_ascend.files.corpus import Corpus
 from vllm_ext_ascend.files.shards import Checkpoint
 from vllm_ext_ascend.quantizer import scoring
 from vllm_ext_ascend.quantizer.source import own_shards
-from vllm_ext_ascend.quantizer.windows import WINDOW, first_windows
+from vllm_ext_ascend.quantizer.windows import WINDOW, drawn_windows
 from vllm_ext_ascend.settings import HEAD_VARIABLE
 
 
@@ -75,7 +75,7 @@ def compare(
         )
     texts = [each.config.get("text_config") or each.config for each in checkpoints]
     context = min(2 * WINDOW, *(t.get("max_position_embeddings") or 2 * WINDOW for t in texts))
-    windows = first_windows(corpus.mixed(), tokenizer, tokens, min(WINDOW, context - 1))
+    windows = drawn_windows(corpus, tokenizer, tokens, min(WINDOW, context - 1))
     prompts = [_prompt(question, tokenizer, context) for question in questions]
     sizes = [_size(checkpoint) for checkpoint in checkpoints]
     distance, answers = Distance(), []

@@ -1,16 +1,19 @@
 """Cut a corpus into windows of tokens."""
 
 import itertools
+import sys
 from collections.abc import Iterable
 from typing import Any
 
 import jinja2
 
 from vllm_ext_ascend.errors import InputError
+from vllm_ext_ascend.files.corpus import Corpus
+from vllm_ext_ascend.quantizer.sampling import draw
 
 WINDOW = 512
-# Calibration looks through this many times the text that it takes, for more subjects.
-_SPREAD = 16
+# Characters drawn for each token that is wanted. That is many times enough, for an even spread.
+_SPREAD = 80
 _SLOT = "\ue000"
 
 
@@ -36,14 +39,20 @@ def first_windows(
     return windows
 
 
+def drawn_windows(corpus: Corpus, tokenizer: Any, tokens: int, length: int) -> list[list[int]]:
+    """Return `tokens` tokens, or all that there are, as windows from all over the corpus."""
+    length = min(length, tokens)
+    windows = first_windows(draw(corpus.files, _SPREAD * tokens), tokenizer, sys.maxsize, length)
+    sizes = [min(length, left) for left in range(tokens, 1, -length)][: len(windows)]
+    return [windows[n * len(windows) // len(sizes)][:size] for n, size in enumerate(sizes)]
+
+
 def spread_windows(
-    passages: Iterable[str], tokenizer: Any, tokens: int, length: int = WINDOW
+    corpus: Corpus, tokenizer: Any, tokens: int, length: int = WINDOW
 ) -> list[list[int]]:
     """Return about `tokens` tokens, as evenly spaced windows. Each fourth is a conversation."""
     length = min(length, tokens)
-    windows = first_windows(passages, tokenizer, _SPREAD * tokens, length)
-    count = min(tokens // length, len(windows))
-    windows = [windows[n * len(windows) // count] for n in range(count)]
+    windows = drawn_windows(corpus, tokenizer, tokens - tokens % length, length)
     if tokenizer.chat_template:
         windows[3::4] = [_as_chat(window, tokenizer) for window in windows[3::4]]
     return windows

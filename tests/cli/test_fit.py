@@ -41,6 +41,7 @@ def test_examples_as_people_save_them(cli, tiny, tmp_path):
         "excel.csv": (f"My export\r\n\r\nCategory;TEXT\r\n{lines}".encode("utf-16"),),
         "a.jsonl": ("\n".join(json.dumps({"text": t, "label": c}) for t, c in ROWS),),
         "repeats.csv": (f'{CLEAN}"{ROWS[0][0]}", XXX\n',),
+        "named.csv": (CLEAN.encode("utf-16-be"), "--encoding=utf-16-be"),
         "own.csv": (CLEAN.replace("text,label", "Q,A"), "--text-column=Q", "--label-column=A"),
     }
     clean = load_file(fit(cli, tiny("llama"), tmp_path, "clean.csv", CLEAN)[1])

@@ -47,6 +47,14 @@ def test_labels_file_as_people_save_it(cli, tiny, tmp_path, encoding, newline):
     assert load_file(tmp_path / "head")["token_ids"].tolist() == ids_of(["yes", "no", "α"])
 
 
+def test_a_named_encoding(cli, tiny, tmp_path):
+    (labels := tmp_path / "labels").write_bytes("yes\nα".encode("cp737"))
+    command = ["head", tiny("llama"), "-o", tmp_path / "head", "--encoding", "cp737"]
+    assert "--encoding needs --labels-file or --fit" in cli(*command, fails=True)
+    cli(*command, "--labels-file", labels)
+    assert load_file(tmp_path / "head")["token_ids"].tolist() == ids_of(["yes", "α"])
+
+
 @pytest.mark.parametrize(
     ("name", "text"),
     [

@@ -8,7 +8,7 @@ from vllm_ext_ascend.decisions.questions import MAX_OPTIONS, Question, Refusal
 from vllm_ext_ascend.decisions.reads import Continuation
 from vllm_ext_ascend.files.tokens import spell_out
 from vllm_ext_ascend.head.frame import FittedPrompt, control_tokens
-from vllm_ext_ascend.head.labels import starts_a_word, tokens_after
+from vllm_ext_ascend.head.labels import folded, starts_a_word, tokens_after
 
 _NO_STATE = "N/A"
 _SYNONYMS = (("yes", "true", "1"), ("no", "false", "0"))
@@ -107,7 +107,7 @@ class ByFittedHead:
 
     def __init__(self, tokenizer: Any, template: str, classes: dict[str, int]) -> None:
         self._prompt, self._classes = FittedPrompt(tokenizer, template), classes
-        self._folded = {name.casefold(): token for name, token in classes.items()}
+        self._folded = {folded(name): token for name, token in classes.items()}
         for names in _SYNONYMS:
             for name in names[1:]:
                 if name in self._folded and len(classes) == 2:
@@ -116,7 +116,7 @@ class ByFittedHead:
     def terms(self, state: str, question: Question) -> Iterator[Term]:
         ids = tuple(self._prompt.encode(state))
         for option, name in enumerate(question.names):
-            token = self._classes.get(name, self._folded.get(name.strip().casefold()))
+            token = self._classes.get(name, self._folded.get(folded(name)))
             if token is None:
                 raise Refusal(
                     f"the fitted head does not know the option {name[:80]!r}; "

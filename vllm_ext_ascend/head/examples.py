@@ -9,6 +9,7 @@ from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.files.records import Record, read_records
 from vllm_ext_ascend.head.file import MAX_CLASSES
 from vllm_ext_ascend.head.frame import as_text
+from vllm_ext_ascend.head.labels import composed, folded
 from vllm_ext_ascend.logs import logger
 
 _TEXTS = ("text", "state", "message", "sentence", "utterance", "review", "query", "input")
@@ -42,9 +43,9 @@ def read_examples(
             missing = "label" if text else "text"
             raise InputError(f"{record.place}, has no {missing}; fill it in or remove the row")
         if text:
-            examples.append(Example(text, label, record.place))
+            examples.append(Example(text, composed(label), record.place))
     # A repeat would be tested on itself in cross-validation.
-    distinct = {(example.label, example.text): example for example in _one_spelling(examples)}
+    distinct = {(e.label, composed(e.text)): e for e in _one_spelling(examples)}
     if repeats := len(examples) - len(distinct):
         logger.warning(f"{path} repeats {repeats} of its examples; each counts once")
     examples = [distinct[key] for key in sorted(distinct)]
@@ -63,14 +64,14 @@ def _cell(record: Record, name: str) -> str:
 
 
 def _one_spelling(examples: list[Example]) -> list[Example]:
-    """Labels that differ only in case are one class, under their commonest spelling."""
+    """Labels that differ only in case or spacing are one class, under their commonest spelling."""
     spellings = defaultdict(list)
     for label, _ in Counter(example.label for example in examples).most_common():
-        spellings[label.casefold()].append(label)
+        spellings[folded(label)].append(label)
     for first, *others in spellings.values():
         if others:
             logger.warning(f"{', '.join(map(repr, others))} is read as the label {first!r}")
-    return [replace(e, label=spellings[e.label.casefold()][0]) for e in examples]
+    return [replace(e, label=spellings[folded(e.label)][0]) for e in examples]
 
 
 def _check_classes(path: Path, examples: list[Example]) -> None:

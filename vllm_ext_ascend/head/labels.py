@@ -1,6 +1,7 @@
 """Labels: the strings whose tokens a compact head scores."""
 
 import string
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,16 @@ OPTION_LABELS = (
 DEFAULT_LABELS = (*OPTION_LABELS, "yes", "no")
 # How the prompt ends. On its own, SentencePiece would give a label a space in front.
 _CONTEXT = "is ("
+
+
+def composed(text: str) -> str:
+    """Spell a letter and its accent as one character, as keyboards and tokenizers do."""
+    return unicodedata.normalize("NFC", text)
+
+
+def folded(label: str) -> str:
+    """Return what labels share if they differ only in case, spacing or the coding of accents."""
+    return composed(" ".join(composed(label).casefold().split()))
 
 
 def tokens_after(tokenizer: Any, context: str, text: str) -> list[int]:
@@ -76,4 +87,4 @@ def read_labels(path: Path, encoding: str | None = None) -> list[str]:
         labels := read_list(path, ["label", "labels", "class", "classes", "category"], encoding)
     ):
         raise InputError(f"{path} holds no labels; write one on each line")
-    return labels
+    return [composed(label) for label in labels]

@@ -179,6 +179,12 @@ def test_a_folder_and_its_summary(save, tmp_path):
     ]
 
 
+def test_a_folder_of_hidden_files(save, tmp_path):
+    save("a", ".a.txt")
+    with pytest.raises(InputError, match="holds no files to read"):
+        Corpus([tmp_path])
+
+
 def test_a_file_that_is_named_is_read(save, tmp_path):
     readme = save("a", "README.md")
     assert list(Corpus([tmp_path])) == ["a"]
@@ -202,7 +208,7 @@ def test_passages_are_short_and_lose_nothing(tmp_path_factory, runs):
     ("content", "name", "message"),
     [
         (" \n", "a.txt", "holds no text"),
-        ("text".encode("utf-16-le"), "a.txt", "is not text; if it is, name its encoding"),
+        ("text".encode("utf-16-le"), "a.txt", "binary data; if it is text, name its encoding"),
         (gzip.compress(TEXT.encode(), mtime=0)[:-9], "a.gz", "truncated"),
         ('{"text": "a"}\n{"text": "b', "a.txt", "line 2, is not a whole JSON record"),
         ('{"text": "a"}\n{"txt": "b"}', "a", "line 2, has the columns txt"),

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vllm_ext_ascend.errors import InputError
-from vllm_ext_ascend.files.records import read_list, read_records
+from vllm_ext_ascend.files.records import File, read_list
 
 ROWS = [{"text": 'a, "b"; c\nd', "label": "x"}, {"text": "it's é", "label": "y"}]
 CSV = 'text,label\n"a, ""b""; c\nd",x\nit\'s é,y\n'
@@ -28,7 +28,7 @@ def separated(separator):
 
 
 def read(path):
-    return [record.fields for record in read_records(path, ["text", "label"])]
+    return [record.fields for record in File(path).records(["text", "label"])]
 
 
 TABLES = {

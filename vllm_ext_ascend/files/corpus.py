@@ -33,17 +33,10 @@ class CorpusFile:
     in_folder: bool
     skipped: str  # Why it is left out, if it is.
 
-    def __post_init__(self) -> None:
-        self._reset()
-
-    def _reset(self) -> None:
-        self._format = ""
+    def __iter__(self) -> Iterator[str]:
         self._characters = self._records = 0
         self._used: Counter[str] = Counter()
         self._unused: dict[str, None] = {}
-
-    def __iter__(self) -> Iterator[str]:
-        self._reset()
         if self.skipped:
             return
         try:
@@ -61,7 +54,7 @@ class CorpusFile:
             raise InputError(f"{self.path} holds no text; give a corpus like the model's answers")
 
     def summary(self) -> str:
-        """Say what was read."""
+        """Say what was read, once it has been."""
         if self.skipped:
             return f"{self.path}: skipped, as {self.skipped}"
         amount = f"{self._characters:,} characters"
@@ -119,10 +112,7 @@ class Corpus:
     """The files and folders that a command was given. Iterating yields all their passages."""
 
     def __init__(
-        self,
-        paths: Iterable[Path],
-        columns: Sequence[str] | None = None,
-        encoding: str | None = None,
+        self, paths: Iterable[Path], columns: Sequence[str] | None = (), encoding: str | None = None
     ) -> None:
         asked = [column_name(name) for name in columns or ()]
         found: dict[str, CorpusFile] = {}
@@ -147,12 +137,11 @@ class Corpus:
 
 def _files_in(folder: Path) -> list[tuple[Path, str]]:
     found = list(_walk(folder))
-    if not (files := [path for path, skipped in found if not skipped]):
+    if any(not skipped and not _ABOUT.fullmatch(path.name) for path, skipped in found):
+        return [(p, "it describes the data" if _ABOUT.fullmatch(p.name) else s) for p, s in found]
+    if all(skipped for _, skipped in found):
         raise InputError(f"{folder} holds no files to read; give a corpus like the model's answers")
-    about = {path for path in files if _ABOUT.fullmatch(path.name)}
-    if len(about) == len(files):  # With no data beside them, they are the data.
-        return found
-    return [(path, "it describes the data" if path in about else why) for path, why in found]
+    return found  # With no data beside it, a README is the data.
 
 
 def _walk(folder: Path) -> Iterator[tuple[Path, str]]:

@@ -48,9 +48,7 @@ class File:
         self.path = path
         suffixes = [suffix.lower() for suffix in path.suffixes[-2:]]
         if unread := [suffix for suffix in suffixes if suffix in _UNREAD]:
-            raise NotTextError(
-                f"{path} is a {unread[0]} file; unpack it, or save it as CSV or text"
-            )
+            raise NotTextError(f"{path} is a {unread[0]} file; unpack it or save it as CSV or text")
         self.format = next((FORMATS[s] for s in reversed(suffixes) if s in FORMATS), "text")
         self.lines: Iterator[str] = iter(())
         if self.format != "Parquet":
@@ -66,6 +64,7 @@ class File:
                 self.format = "JSON"
 
     def records(self, known: Collection[str]) -> Iterator[Record]:
+        """Yield each record. The columns that the caller could use, `known`, find the header."""
         known = {column_name(name) for name in known}
         if self.format == "Parquet":
             rows = _read_parquet(self.path)
@@ -78,13 +77,6 @@ class File:
             yield Record(place, {column_name(name): value for name, value in fields.items()})
 
 
-def read_records(
-    path: Path, known: Collection[str], encoding: str | None = None
-) -> Iterator[Record]:
-    """Yield each record. The columns that the caller could use, `known`, find the header."""
-    return File(path, encoding).records(known)
-
-
 def read_list(path: Path, names: Sequence[str], encoding: str | None = None) -> list[str]:
     """Read one word a line, a JSON array, or a table's column that has one of `names`."""
     file = File(path, encoding)
@@ -94,7 +86,10 @@ def read_list(path: Path, names: Sequence[str], encoding: str | None = None) -> 
         if not _has_header(path, lines, names):
             if file.format == "text":
                 return [line.strip() for line in lines if line.strip()]
-            return _only_cells(path, lines, names)
+            rows = list(map(tables.split, lines))
+            if any(len(row) > 1 for row in rows):
+                raise InputError(f"{path} has several columns; head one of them with {names[0]}")
+            return [row[0] for row in rows if row]
     fix = "rename the column to read"
     values = (r.fields[r.column([*names, VALUE], fix)] for r in file.records(names))
     items = (item for value in values for item in (value if isinstance(value, list) else [value]))
@@ -105,7 +100,7 @@ def _has_header(path: Path, lines: Sequence[str], names: Sequence[str]) -> bool:
     """A lone name is a header only above every item. A title is several words, set apart."""
     known = {column_name(name) for name in names}
     for index, line in enumerate(lines[:50]):
-        row = [column_name(cell) for cell in tables.split(line) if cell]
+        row = [column_name(cell) for cell in tables.split(line)]
         if known.isdisjoint(row):
             continue
         if len(row) > 1:
@@ -117,13 +112,6 @@ def _has_header(path: Path, lines: Sequence[str], names: Sequence[str]) -> bool:
         if header:
             return True
     return False
-
-
-def _only_cells(path: Path, lines: Sequence[str], names: Sequence[str]) -> list[str]:
-    rows = [[cell for cell in tables.split(line) if cell] for line in lines]
-    if any(len(row) > 1 for row in rows):
-        raise InputError(f"{path} has several columns; head the one to read with {names[0]}")
-    return [row[0] for row in rows if row]
 
 
 def _unwrapped(values: Iterator[tuple[str, Any]], known: set[str]) -> Iterator[tuple[str, Any]]:

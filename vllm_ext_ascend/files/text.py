@@ -1,6 +1,5 @@
 """Open a text file, however it is compressed and encoded."""
 
-import contextlib
 import io
 import os
 import re
@@ -26,20 +25,28 @@ def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
 
     if not path.exists() or path.is_dir():
         raise InputError(f"{path} is not a file; check the path")
-    with path.open("rb") as raw, _reporting_damage(path):
+    with path.open("rb") as raw:
         # Without its name, which may mislead, xopen goes by the file's content.
         nameless = os.fdopen(raw.fileno(), "rb", closefd=False)
-        file = io.BufferedReader(xopen(nameless, "rb", threads=0), _SAMPLE)  # type: ignore[type-var]
-        used = encoding or _detect(file.peek())
-        if not used or "\0" in file.peek().decode(used, "replace"):
-            raise NotTextError(f"{path} is not text; if it is, {_FIX}")
-        if not encoding and not used.startswith("utf"):
-            logger.warning(f"{path} is not UTF-8, and is read as {used}; if wrongly, {_FIX}")
-        with io.TextIOWrapper(file, used, errors="surrogateescape") as text:
-            for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD + 2), ""), 1):
-                if _UNDECODED.search(line):
-                    raise InputError(f"{path}, line {number}, is not {used} text; {_FIX}")
-                yield line.removeprefix("\ufeff")  # Joined files have a mark each.
+        try:
+            file = io.BufferedReader(xopen(nameless, "rb", threads=0), _SAMPLE)  # type: ignore[type-var]
+            used = encoding or _detect(file.peek())
+            if not used or "\0" in file.peek().decode(used, "replace"):
+                raise NotTextError(f"{path} holds binary data; if it is text, {_FIX}")
+            if not encoding and not used.startswith("utf"):
+                logger.warning(f"{path} is not UTF-8, and is read as {used}; if wrongly, {_FIX}")
+            with io.TextIOWrapper(file, used, errors="surrogateescape") as text:
+                for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD + 2), ""), 1):
+                    if _UNDECODED.search(line):
+                        raise InputError(f"{path}, line {number}, is not {used} text; {_FIX}")
+                    yield line.removeprefix("\ufeff")  # Joined files have a mark each.
+        except InputError:
+            raise
+        except UnicodeError as error:
+            raise InputError(f"cannot decode {path} ({first_line(error)}); {_FIX}") from error
+        except Exception as error:  # Each decompressor has errors of its own.
+            cause = first_line(error)
+            raise InputError(f"{path} is truncated or damaged ({cause}); copy it again") from error
 
 
 def too_long(place: str) -> InputError:
@@ -58,16 +65,3 @@ def _detect(start: bytes) -> str | None:
     era = chardet.EncodingEra.MODERN_WEB
     found = chardet.detect(start, encoding_era=era, prefer_superset=True, compat_names=False)
     return found["encoding"]
-
-
-@contextlib.contextmanager
-def _reporting_damage(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except UnicodeError as error:
-        raise InputError(f"cannot decode {path} ({first_line(error)}); {_FIX}") from error
-    except Exception as error:  # Each decompressor has errors of its own.
-        cause = first_line(error)
-        raise InputError(f"{path} is truncated or damaged ({cause}); copy it again") from error

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_ext_ascend.errors import InputError
-from vllm_ext_ascend.files.records import Record, read_records
+from vllm_ext_ascend.files.records import File, Record
 from vllm_ext_ascend.head.file import MAX_CLASSES
 from vllm_ext_ascend.head.frame import as_text
 from vllm_ext_ascend.head.labels import composed, folded
@@ -33,7 +33,7 @@ def read_examples(
     texts = [text_column] if text_column else _TEXTS
     labels = [label_column] if label_column else _LABELS
     examples = []
-    for record in read_records(path, [*texts, *labels], encoding):
+    for record in File(path, encoding).records([*texts, *labels]):
         text = _cell(record, record.column(texts, "name the texts' column with --text-column"))
         name = record.column(labels, "name the labels' column with --label-column")
         if isinstance(record.fields[name], list | dict):

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import jinja2
+from tqdm import tqdm
 
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.files.corpus import Corpus
@@ -42,7 +43,8 @@ def first_windows(
 def drawn_windows(corpus: Corpus, tokenizer: Any, tokens: int, length: int) -> list[list[int]]:
     """Return `tokens` tokens, or all that there are, as windows from all over the corpus."""
     length = min(length, tokens)
-    windows = first_windows(draw(corpus.files, _SPREAD * tokens), tokenizer, sys.maxsize, length)
+    files = (tqdm(f, f.path.name, unit=" passages", leave=False, delay=5) for f in corpus.files)
+    windows = first_windows(draw(files, _SPREAD * tokens), tokenizer, sys.maxsize, length)
     sizes = [min(length, left) for left in range(tokens, 1, -length)][: len(windows)]
     return [windows[n * len(windows) // len(sizes)][:size] for n, size in enumerate(sizes)]
 

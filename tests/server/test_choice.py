@@ -86,6 +86,11 @@ def test_a_fitted_head_reads_only_the_text(fitted, folder, options):
     assert reply.json()["input_tokens"] == len("[a<|im_end|>]")
 
 
+def test_a_fitted_head_knows_other_spellings_of_its_classes(fitted, folder):
+    reply = fitted({"question": "a", "options": ["Class\u00a01", " class  2"]})
+    assert_near(probabilities(reply), by_fitted_head(folder, "a", CLASSES[1:3]))
+
+
 def test_a_fitted_head_lists_its_classes(fitted):
     message = error_message(fitted({"question": "?", "options": ["class 1", "cat"]}))
     assert "'cat'" in message

@@ -14,7 +14,7 @@ from vllm_ext_ascend.kernels import Matmul, cuda
 from vllm_ext_ascend.kernels.check import check
 from vllm_ext_ascend.kernels.cuda import triton_code, triton_kernel
 from vllm_ext_ascend.kernels.cuda.vllm_kernel import Vllm, without_an_engine
-from vllm_ext_ascend.weights.scheme import FP8, Scheme
+from vllm_ext_ascend.weights.scheme import FP8, INT8, Scheme
 
 INT4 = Scheme(4, 16)
 
@@ -43,7 +43,7 @@ def launch(scheme, columns, dtype, counts=None):
 )
 def test_every_path_compiles(capability, dtype, columns, int4):
     with triton_host.compiled_for(capability) as binaries:
-        for scheme in (int4, FP8):
+        for scheme in (int4, FP8, INT8):
             launch(scheme, columns, dtype)
     assert {binary.name for binary in binaries} == {"matmul", "add_parts", "expand"}
     for binary in binaries:

@@ -1,7 +1,8 @@
 # mypy: disable-error-code="no-untyped-def"
 """The Triton kernels. Codes are decoded by integer operations, since sm_80 cannot convert FP8.
 
-GROUP is the group of symmetric int4, or 0 for FP8.
+GROUP is the group of symmetric int4, or 0 for one scale a row. Such a weight is int8 if its tensor
+is signed, and else FP8.
 """
 
 import triton
@@ -9,18 +10,28 @@ import triton.language as tl
 
 
 @triton.jit
-def _fp8_tile(weight, row, start, COLUMNS: tl.constexpr, WIDTH: tl.constexpr, DTYPE: tl.constexpr):
-    """Return the codes' values over 256. Their bits move into place, and subnormals follow."""
+def _byte_tile(weight, row, start, COLUMNS: tl.constexpr, WIDTH: tl.constexpr, DTYPE: tl.constexpr):
+    """Return the codes' values, over 256 for FP8: its bits move into place, subnormals too."""
     column = start + tl.arange(0, WIDTH)[None, :]
     code = _load(weight + row[:, None] * COLUMNS, column, COLUMNS, WIDTH)
-    even, odd = code.to(tl.uint32).reshape(row.shape[0], WIDTH // 2, 2).split()
-    pair = even | (odd << 16)
-    signs = pair & 0x800080
-    if tl.bfloat16 == DTYPE:
-        tile = _halves(pair * 16 + signs * (256 - 16), DTYPE) * tl.full((), 2.0**112, DTYPE)
+    if code.dtype == tl.int8:
+        tile = code.to(DTYPE)
     else:
-        tile = _halves((pair + signs) * 128, tl.float16).to(DTYPE)
+        even, odd = code.to(tl.uint32).reshape(row.shape[0], WIDTH // 2, 2).split()
+        pair = even | (odd << 16)
+        signs = pair & 0x800080
+        if tl.bfloat16 == DTYPE:
+            tile = _halves(pair * 16 + signs * (256 - 16), DTYPE) * tl.full((), 2.0**112, DTYPE)
+        else:
+            tile = _halves((pair + signs) * 128, tl.float16).to(DTYPE)
     return tile.reshape(row.shape[0], WIDTH)
+
+
+@triton.jit
+def _row_factor(weight, scale, row):
+    """Return what turns a tile of `_byte_tile` into weights."""
+    unit = 1 if weight.dtype.element_ty == tl.int8 else 256
+    return unit * tl.load(scale + row).to(tl.float32)[:, None]
 
 
 @triton.jit
@@ -94,12 +105,12 @@ def matmul(
         if GROUP > 0:
             tile = _int4_tile(weight, scale, read, start, COLUMNS, WIDTH, DTYPE, GROUP)
         else:
-            tile = _fp8_tile(weight, read, start, COLUMNS, WIDTH, DTYPE)
+            tile = _byte_tile(weight, read, start, COLUMNS, WIDTH, DTYPE)
         # The weights go first: tensor cores can take that operand from registers.
         column = start + tl.arange(0, WIDTH)[:, None]
         total = tl.dot(tile, _load(inputs, column, COLUMNS, WIDTH), total)
     if GROUP == 0:
-        total *= 256 * tl.load(scale + read).to(tl.float32)[:, None]
+        total *= _row_factor(weight, scale, read)
     if bias is not None:
         total += tl.where(part == 0, tl.load(bias + read).to(tl.float32), 0.0)[:, None]
     target = out + (part * tokens + token)[None, :] * rows + row[:, None]
@@ -136,8 +147,8 @@ def expand(
     if GROUP > 0:
         tile = _int4_tile(weight, scale, read, start, COLUMNS, WIDTH, out.dtype.element_ty, GROUP)
     else:
-        factor = 256 * tl.load(scale + read).to(tl.float32)
-        tile = _fp8_tile(weight, read, start, COLUMNS, WIDTH, tl.float32) * factor[:, None]
+        factor = _row_factor(weight, scale, read)
+        tile = _byte_tile(weight, read, start, COLUMNS, WIDTH, tl.float32) * factor
     column = start + tl.arange(0, WIDTH)[None, :]
     inside = (row < rows)[:, None] & (column < COLUMNS)
     tl.store(out + row[:, None] * COLUMNS + column, tile, mask=inside)

@@ -1,4 +1,4 @@
-"""FP8 and symmetric int4 in Triton, for when vLLM has no kernel or is absent.
+"""FP8, symmetric int8 and symmetric int4 in Triton, for when vLLM has no kernel or is absent.
 
 Tiles follow from shapes alone: nothing is autotuned, so graphs can capture it.
 """
@@ -13,7 +13,7 @@ from torch.nn import functional
 from vllm_ext_ascend.kernels.base import FLOATS, HALVES, Matmul, Operands
 from vllm_ext_ascend.kernels.blocks import EXPANDED_WEIGHTS, BlockedKernel
 from vllm_ext_ascend.kernels.cuda import triton_code
-from vllm_ext_ascend.weights.scheme import FP8
+from vllm_ext_ascend.weights.scheme import FP8, GROUPS, INT8, Scheme
 
 
 class Tile(NamedTuple):
@@ -23,6 +23,7 @@ class Tile(NamedTuple):
     stages: int
 
 
+_SCHEMES = {FP8, INT8, *(Scheme(4, group) for group in GROUPS)}
 # Estimates, each small enough for the 99 KiB of shared memory of sm_86 and sm_89.
 _TILES = Tile(16, 64, 128, stages=4), Tile(64, 64, 128, stages=3)
 _BLOCKS_PER_PROCESSOR = 3
@@ -48,9 +49,7 @@ class Triton(BlockedKernel):
 
     @classmethod
     def takes(cls, matmul: Matmul, device: torch.device) -> bool:
-        scheme = matmul.scheme
-        int4 = scheme.bits == 4 and scheme.group is not None and not scheme.zero_points
-        return (scheme.weights == FP8 if scheme.floating else int4) and matmul.dtype in FLOATS
+        return matmul.scheme.weights in _SCHEMES and matmul.dtype in FLOATS
 
     def apply_block(
         self, x: torch.Tensor, operands: Operands, bias: torch.Tensor | None

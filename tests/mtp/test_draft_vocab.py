@@ -41,6 +41,14 @@ def test_fills_up_with_the_lowest_ids(command):
     assert "coverage is unknown" in report
 
 
+def test_a_model_whose_text_config_has_the_vocabulary(tiny, tmp_path, capsys):
+    corpus, output = tmp_path / "corpus.txt", tmp_path / "vocab.safetensors"
+    corpus.write_text("xxxyyz")
+    arguments = [tiny("qwen3_5"), corpus, "--size", 20, "-o", output]
+    assert cli.main(["draft-vocab", *map(str, arguments)]) == 0
+    assert "20 of 300 tokens" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     ("texts", "size", "message"),
     [

@@ -21,6 +21,7 @@ def run(arguments: argparse.Namespace) -> None:
     from tqdm import tqdm
 
     from vllm_ext_ascend.draft import token_counts
+    from vllm_ext_ascend.draft.drafters import text_config
     from vllm_ext_ascend.draft.vocab import write_draft_vocab
     from vllm_ext_ascend.files import hub
     from vllm_ext_ascend.files.corpus import Corpus
@@ -30,9 +31,11 @@ def run(arguments: argparse.Namespace) -> None:
     corpus = Corpus(arguments.corpus, arguments.column, arguments.encoding)
     folder = hub.locate(arguments.model, arguments.revision)
     config, tokenizer = read_json(folder / "config.json"), hub.load_tokenizer(folder)
-    if not isinstance(vocab_size := config.get("vocab_size"), int):
+    text = text_config(config)
+    if not isinstance(vocab_size := text.get("vocab_size") or config.get("vocab_size"), int):
         raise InputError(f"{folder / 'config.json'} has no vocab_size; give a text model")
-    special, size = token_counts.special_tokens(tokenizer, config), arguments.size
+    special = token_counts.special_tokens(tokenizer, config)
+    special, size = special | token_counts.special_tokens(tokenizer, dict(text)), arguments.size
     if not len(special) < size < vocab_size:
         raise InputError(
             f"--size is {size}, but must lie between the {len(special)} special tokens and the "

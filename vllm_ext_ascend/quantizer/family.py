@@ -1,6 +1,6 @@
 """What Transformers knows of a checkpoint: its model, built on the meta device with no weights."""
 
-import copy
+import json
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -49,7 +49,7 @@ class Family:
         # A model with code of its own may share no more than its name with Transformers' class.
         own_code = "auto_map" in config
         try:
-            settled = (config_class or model_class.config_class).from_dict(copy.deepcopy(config))
+            settled = (config_class or model_class.config_class).from_dict(_with_floats(config))
             with torch.device("meta"):
                 family = Family(model_class._from_config(settled, experts_implementation="eager"))
         except Exception as error:  # Each family has checks and errors of its own.
@@ -121,3 +121,12 @@ class Family:
                 f"{missing[0]} is missing{more}, which this {type(self.model).__name__} needs; "
                 "copy or download the model again"
             )
+
+
+def _with_floats(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a copy. Transformers saves infinity, which JSON lacks, as an object of one key."""
+
+    def decode(value: dict[str, Any]) -> Any:
+        return float(value["__float__"]) if value.keys() == {"__float__"} else value
+
+    return json.loads(json.dumps(config), object_hook=decode)

@@ -29,7 +29,7 @@ _FUSED_INTO = {part: whole for whole, parts in FUSED.items() for part in parts}
 # Linear layers that vLLM reads as dense.
 _DENSE = re.compile(
     r"""
-      (^|\.) (router | experts) (\.|$) | (^|\.) (gate | shared_expert_gate) (\.wg)? $
+      (^|\.) (router | experts | altup) (\.|$) | (^|\.) (gate | shared_expert_gate) (\.wg)? $
     | \.kv_b_proj $ | \.indexer\.(wk | .*weights_proj) $      # latent and sparse attention
     """,
     re.VERBOSE,

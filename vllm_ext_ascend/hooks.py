@@ -211,8 +211,11 @@ LOCAL_PATCHES = {
         "weight_loader": "Keeps the labels' rows as the output layer loads.",
         "load_weights": "Adds a head file's rows, and refuses a head left empty.",
     },
-    "layers.model": {
+    "layers.audit": {
         "load_weights": "Refuses missing and surplus tensors, which vLLM allows once quantized.",
+    },
+    "layers.ledger": {"apply": "Notes the tensors that a model's mapper drops on purpose."},
+    "layers.model": {
         "_fused_preprocess_type": "vllm-ascend's fused attention would take codes for weights.",
     },
     "models.norms": {"_forward_method": "One NPU kernel, with the 1 already added to its weight."},

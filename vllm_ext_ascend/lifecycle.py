@@ -56,8 +56,9 @@ def create_model(
     from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
 
     from vllm_ext_ascend.head.install import install_compact_head
+    from vllm_ext_ascend.layers.audit import check_loading
     from vllm_ext_ascend.layers.config import ExtAscendConfig
-    from vllm_ext_ascend.layers.model import check_loading, check_modules, prepare
+    from vllm_ext_ascend.layers.model import fit_layers, prepare
 
     model = original(loader, vllm_config, model_config, prefix)
     if not isinstance(model, Drafter):
@@ -68,11 +69,13 @@ def create_model(
         model.share_tables_with(targets.target_of(vllm_config))
     quantization = vllm_config.quant_config
     quantized = isinstance(quantization, ExtAscendConfig)
+    whole = loader.load_config.load_format != "dummy"
     if model_config is not vllm_config.model_config:
         # A drafter. Its modules repeat the target's names, so the checks below would misread it.
         if quantized and draft_spec.uses_mtp(vllm_config):
             prepare(model, quantization, model_config)
-            check_loading(model, quantization, complete=False)
+            feed = fit_layers(model, quantization, model_config.dtype, drafter=True)
+            check_loading(model, quantization, feed, whole, drafter=True)
         return model
     head = head_spec.resolved(model_config)
     if not (quantized or head):
@@ -80,11 +83,11 @@ def create_model(
     with set_current_vllm_config(vllm_config):
         if quantized:
             prepare(model, quantization, model_config)
-            check_modules(model, quantization)
+            feed = fit_layers(model, quantization, model_config.dtype)
         if head:
             install_compact_head(model, head, model_config)
         if quantized:
-            check_loading(model, quantization, complete=loader.load_config.load_format != "dummy")
+            check_loading(model, quantization, feed, whole)
         record_metadata_for_reloading(model)
     return model
 

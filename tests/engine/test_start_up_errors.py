@@ -46,7 +46,7 @@ DAMAGE = {
     f"{MLP}.down_proj.weight is missing": drop(*pair(f"{MLP}.down_proj")),
     "model.norm.weight is missing": drop("model.norm.weight"),
     "lm_head.weight is missing": drop("lm_head.weight"),
-    "model.extra.weight .* is surplus": add("model.extra.weight", "model.norm.weight"),
+    "model.extra.weight is surplus": add("model.extra.weight", "model.norm.weight"),
     f"{MLP}.down_proj.bias is surplus": add(f"{MLP}.down_proj.bias", "model.norm.weight"),
     f"{MLP}.up_proj.weight holds 384 × 128": replace(
         lambda tensor: tensor.repeat(2, 1), *pair(f"{MLP}.up_proj")

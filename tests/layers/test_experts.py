@@ -70,7 +70,7 @@ def speculate(llm):
 @pytest.mark.parametrize("name", ["qwen3_next", "longcat"])
 def test_int4_experts_with_mtp(tmp_path, name, on):
     getattr(mtp_models, name)(tmp_path / "dense", 0.25)
-    specs = {rf"{EXPERTS}|.*\.(q_a|kv_a|q|k|v|o)_proj": Spec(4, 64)}
+    specs = {rf"{EXPERTS}|.*\.(q_a|kv_a|q|k|v|o)_proj|.*\.gate$": Spec(4, 64)}
     folder = layouts.save(tmp_path / "dense", tmp_path / "model", CT, specs)
     dtype = checks.DTYPES[name] if on == "cpu" else half_dtype(folder, on)
     decoded, acceptance, draft = run_engine(

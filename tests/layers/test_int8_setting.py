@@ -98,8 +98,8 @@ def test_dense_weights_can_be_reloaded(tiny, tmp_path):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (drop("1.self_attn.kv_a_proj"), "layers.1.self_attn.fused_qkv_a_proj are missing"),
-        (drop("experts.2.up_proj"), "layers.1.mlp.experts.* are missing"),
+        (drop("1.self_attn.kv_a_proj"), "a part of .*1.self_attn.fused_qkv_a_proj.weight is miss"),
+        (drop("experts.2.up_proj"), "a part of .*layers.1.mlp.experts.*w13_weight is missing"),
         (fill("model.layers.0.mlp.up_proj.weight", torch.inf), "up_proj.weight holds NaN or inf"),
     ],
     ids=["projection", "expert", "infinite"],

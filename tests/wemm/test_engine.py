@@ -82,7 +82,7 @@ DAMAGE = {
     "linear_attn.A_log is missing": lambda t: t.pop(
         "model.language_model.layers.0.linear_attn.A_log"
     ),
-    f"{PROJ}.zeros .* is surplus": lambda t: t.update({f"{PROJ}.zeros": torch.zeros(3)}),
+    f"{PROJ}.zeros .*is surplus": lambda t: t.update({f"{PROJ}.zeros": torch.zeros(3)}),
 }
 
 

@@ -22,7 +22,7 @@ from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.files.shards import Checkpoint, Header
 from vllm_ext_ascend.layers.inventory import Inventory
 from vllm_ext_ascend.layers.options import Options, requested_int8
-from vllm_ext_ascend.weights.layout import Layout, StoredModule
+from vllm_ext_ascend.weights.layout import Layout
 from vllm_ext_ascend.weights.layouts import layout_of, method_of
 
 
@@ -91,9 +91,6 @@ class ExtAscendConfig(QuantizationConfig):
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
         self.inventory.rename(hf_to_vllm_mapper)
-
-    def find_parts(self, name: str) -> list[StoredModule]:
-        return self.inventory.find_parts(name, self.packed_modules_mapping)
 
     def get_quant_method(
         self, layer: torch.nn.Module, prefix: str, **ascend_options: Any

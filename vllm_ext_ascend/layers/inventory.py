@@ -15,6 +15,7 @@ _USUAL_FUSIONS = {
     "gate_up_proj": ["gate_proj", "up_proj"],
     "fused_qkv_a_proj": ["q_a_proj", "kv_a_proj_with_mqa"],
 }
+Fusions = Mapping[str, Sequence[str]]
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)\.\w+")
 
 
@@ -23,6 +24,7 @@ class Inventory:
 
     def __init__(self, layout: Layout | None, headers: Headers) -> None:
         self.modules = layout.read(headers) if layout else {}
+        self._dense_values = {name for name in headers if name.endswith(".v_proj.weight")}
         self._by_name = {f"{name}.weight": module for name, module in self.modules.items()}
         # For each layer of experts, dense ones too: its name, and its experts' projections.
         found: defaultdict[str, set[tuple[int, str]]] = defaultdict(set)
@@ -38,16 +40,25 @@ class Inventory:
     def find(self, name: str) -> StoredModule | None:
         return _look_up(self._by_name, f"{name}.weight")
 
-    def find_parts(self, name: str, fusions: Mapping[str, Sequence[str]]) -> list[StoredModule]:
+    def named_parts(self, name: str, fusions: Fusions) -> dict[str, StoredModule | None]:
         if whole := self.find(name):
-            return [whole]
+            return {name: whole}
         parent, dot, leaf = name.rpartition(".")
         names = [parent + dot + part for part in {**_USUAL_FUSIONS, **fusions}.get(leaf, ())]
-        return _alike({name: self.find(name) for name in names})
+        return {name: self.find(name) for name in names}
+
+    def find_parts(self, name: str, fusions: Fusions, keys_are_values: bool) -> list[StoredModule]:
+        parts, parent = self.named_parts(name, fusions), name.rpartition(".")[0]
+        if keys_are_values and (keys := parts.get(f"{parent}.k_proj")):
+            values = keys.name.removesuffix("k_proj") + "v_proj.weight"
+            if values not in self._dense_values:
+                parts[f"{parent}.v_proj"] = parts[f"{parent}.v_proj"] or keys
+        return _alike(parts)
 
     def find_experts(self, name: str, count: int) -> dict[str, StoredModule]:
         """Return the first expert's projections, having checked that all experts match it."""
-        stored, present = _look_up(self._experts, f"{name}.0.weight") or ("", set())
+        found = _look_up(self._experts, f"{name}.0.weight") or self._sole_experts(block_of(name))
+        stored, present = found or ("", set())
         first = {}
         for projection in sorted({projection for _, projection in present}):
             names = {f"{stored}.{expert}.{projection}": expert for expert in range(count)}
@@ -56,6 +67,20 @@ class Inventory:
             if parts := _alike({name: self.modules.get(name) for name in names}):
                 first[projection] = parts[0]
         return first
+
+    def _sole_experts(self, block: str) -> Any:
+        """Loaders rename experts within their layer, which has only one set of them."""
+        by_block: defaultdict[str, dict[str, Any]] = defaultdict(dict)
+        for name, found in self._experts.items():
+            by_block[block_of(name)][found[0]] = found
+        sets = list((_look_up(by_block, block) or {}).values())
+        return sets[0] if len(sets) == 1 else None
+
+
+def block_of(name: str) -> str:
+    """Return the numbered layer in which a name lies, such as `model.layers.3`, or else ""."""
+    match = re.match(r".*?\.\d+(?=\.)", name)
+    return match[0] if match else ""
 
 
 def _look_up(table: Mapping[str, Any], name: str) -> Any:

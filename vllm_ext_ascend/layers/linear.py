@@ -31,6 +31,8 @@ class QuantizedLinearMethod(LinearMethodBase):
 
     # vllm-ascend looks here for a scheme of its own, and takes None to mean dense weights.
     quant_method = "none of vllm-ascend's"
+    # Whether its tensors arrive converted, with a copy of the columns' order in every row.
+    by_rows = False
 
     def __init__(self, layout: Layout, parts: Sequence[StoredModule], options: Options) -> None:
         self.layout, self.parts, self.options = layout, parts, options
@@ -71,7 +73,7 @@ class QuantizedLinearMethod(LinearMethodBase):
                 parameter.data = torch.arange(input_size).int().repeat(len(self._sizes), 1)
             elif _has_rows(module, leaf):
                 # Some models' loaders rearrange the rows of a tensor as it is stored.
-                parameter.output_dim = self.layout.output_dim
+                parameter.output_dim = 0 if self.by_rows else self.layout.output_dim
 
     def _check_shapes(self, sizes: list[int], columns: int) -> None:
         """vLLM's loaders cut their share out of a tensor, and would not notice a larger one."""
@@ -88,10 +90,12 @@ class QuantizedLinearMethod(LinearMethodBase):
     def load(self, layer: Any, param: Any, tensor: torch.Tensor, shard: Any) -> None:
         shards = shard_indices(shard, self._sizes)
         module = self._part_of_shard[shards[0]]
-        role, tensor = module.leaves[param.leaf], self.layout.convert(module, param.leaf, tensor)
+        role = module.leaves[param.leaf]
+        if not self.by_rows:
+            tensor = self.layout.convert(module, param.leaf, tensor)
         if role is Role.ORDER:
             for index in shards:
-                param.data[index].copy_(tensor)
+                param.data[index].copy_(tensor[0] if self.by_rows else tensor)
         elif role is not Role.NONE:
             split = parameters.is_split_by_columns(module, param.leaf) and not module.reordered
             view = parameters.destination(

@@ -10,7 +10,7 @@ from vllm.platforms import current_platform
 
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.kernels.ascend.chips import chip
-from vllm_ext_ascend.layers import dense
+from vllm_ext_ascend.layers import dense, quirks
 from vllm_ext_ascend.layers.experts.method import KernelExpertsMethod
 from vllm_ext_ascend.layers.experts.weights import ExpertWeights, RoundedExpertWeights
 from vllm_ext_ascend.layers.linear import ExpandedLinearMethod, QuantizedLinearMethod
@@ -23,10 +23,10 @@ def method_for(
     config: "ExtAscendConfig", layer: Any, prefix: str, ascend_options: dict[str, Any]
 ) -> QuantizeMethodBase | None:
     linear, layout, options = isinstance(layer, LinearBase), config.layout, config.options
-    if linear and layout and (parts := config.find_parts(prefix)):
-        kind = ExpandedLinearMethod if prefix.endswith(".kv_b_proj") else QuantizedLinearMethod
-        return kind(layout, parts, options)
-    if linear and options.int8_weights and dense.is_rounded(layer, prefix):
+    if linear and (method := stored_method(config, layer, prefix)):
+        return method
+    rounds = linear and options.int8_weights and not quirks.stays_dense(layer, prefix)
+    if rounds and dense.is_rounded(layer, prefix):
         return dense.RoundedLinearMethod(prefix, options)
     if isinstance(layer, RoutedExperts):
         count = layer.moe_config.num_logical_experts
@@ -42,6 +42,20 @@ def method_for(
     if options.on_ascend:
         return _ascends_dense_method(layer, ascend_options)
     return UnquantizedLinearMethod() if linear else None
+
+
+def stored_method(config: "ExtAscendConfig", layer: Any, name: str) -> QuantizedLinearMethod | None:
+    """Return the method for a linear layer, if it can hold quantized modules of that name."""
+    if config.layout is None or quirks.stays_dense(layer, name):
+        return None
+    fusions = config.packed_modules_mapping
+    parts = config.inventory.find_parts(name, fusions, quirks.keys_are_values())
+    if not parts or quirks.needs_dense_tensors(parts):
+        return None
+    kind = ExpandedLinearMethod if name.endswith(".kv_b_proj") else QuantizedLinearMethod
+    method = kind(config.layout, parts, config.options)
+    method.by_rows = quirks.reorders_rows(name)
+    return method
 
 
 def _experts_method(

@@ -1,25 +1,23 @@
-"""Fit a new model to its checkpoint, and see that it loads whole. vLLM checks little of that."""
+"""Fit a new model to its checkpoint."""
 
-from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 from vllm.config import ModelConfig
 from vllm.model_executor.layers.linear import LinearBase
-from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
-from vllm_ext_ascend.compat import wrap
 from vllm_ext_ascend.errors import InputError
-from vllm_ext_ascend.files.loading import RESTORE, Weights, load_checked, require_all
-from vllm_ext_ascend.layers import dense
+from vllm_ext_ascend.files.loading import RESTORE
 from vllm_ext_ascend.layers.config import ExtAscendConfig
-from vllm_ext_ascend.layers.embedding import compress_embeddings
+from vllm_ext_ascend.layers.embedding import Fp8EmbeddingMethod, compress_embeddings
+from vllm_ext_ascend.layers.experts.method import LoadsExpertWeights
+from vllm_ext_ascend.layers.feed import Feed
+from vllm_ext_ascend.layers.inventory import block_of
 from vllm_ext_ascend.layers.linear import QuantizedLinearMethod
-
-_CACHE_LEAVES = {
-    *("kv_scale", "prob_output_scale"),
-    *(f"{part}_{kind}" for part in "qkv" for kind in ("scale", "zero_point")),
-}
+from vllm_ext_ascend.layers.methods import stored_method
+from vllm_ext_ascend.layers.report import report_expanded
+from vllm_ext_ascend.weights.layout import StoredModule
 
 
 def prepare(model: nn.Module, config: ExtAscendConfig, model_config: ModelConfig) -> None:
@@ -42,57 +40,73 @@ def _keep_latent_attention_unfused(attention: Any) -> None:
         attention._fused_preprocess_type = lambda: None  # The sparse variant's switch.
 
 
-def check_modules(model: nn.Module, config: ExtAscendConfig) -> None:
-    """Refuse quantized tensors for dense layers, and biases that only one side has."""
+def fit_layers(
+    model: nn.Module, config: ExtAscendConfig, dtype: torch.dtype, drafter: bool = False
+) -> Feed | None:
+    """Give each quantized module a layer that holds it, or else have it expanded as it loads.
+
+    A drafter's paths repeat the target's, so its layers go by their prefixes.
+    """
+    if config.layout is None:
+        return None
+    feed, stored = Feed(config.layout, dtype), config.inventory.modules
+    experts: set[str] = set()
+    found: set[str] = set()
     layer: Any
-    for name, layer in model.named_modules():
-        if not isinstance(layer, (LinearBase, nn.Linear, nn.Embedding)):
-            continue
+    for path, layer in model.named_modules():
+        if drafter:
+            path = getattr(layer, "prefix", "")
+        elif isinstance(layer, LinearBase) and layer.quant_config is config and not _parts(layer):
+            _bind_by_path(layer, path, config)
         method = getattr(layer, "quant_method", None)
-        if isinstance(method, QuantizedLinearMethod) and method.parts:
-            for part in method.parts:
-                if layer.bias is not None and not part.has_bias:
-                    raise InputError(f"{part.name}.bias is missing; {RESTORE}")
-                if layer.bias is None and part.has_bias and not method.layout.pads_biases:
-                    raise InputError(f"{part.name}.bias is surplus; {RESTORE}")
-        elif parts := config.find_parts(name):
-            leaves = " ".join(f"--keep {part.name.rpartition('.')[2]}" for part in parts)
-            raise InputError(
-                f"{parts[0]} is quantized, but vLLM builds that layer dense; "
-                f"quantize the model again with {leaves}"
-            )
+        if parts := _parts(layer):
+            _check_biases(layer, parts, config.layout.pads_biases)
+            feed.held.update(part.name for part in parts)
+            feed.by_rows |= {part.name: part for part in parts if layer.quant_method.by_rows}
+        elif isinstance(method, Fp8EmbeddingMethod):
+            feed.held.add(method.module.name)
+        elif isinstance(method, LoadsExpertWeights) and method.weights.projections:
+            experts.add(method.weights.name)
+        elif isinstance(layer, (LinearBase, nn.Linear, nn.Embedding)):
+            named = config.inventory.named_parts(path, config.packed_modules_mapping)
+            parts = list(filter(None, named.values()))
+            found.update(part.name for part in parts)
+        if getattr(layer, "bias", None) is not None:
+            feed.biased.update(part.name for part in parts)
+    feed.held.update(name for name in stored if name.rsplit(".", 2)[0] in experts)
+    # A loader may rename a module in any way, but keeps it in its numbered layer.
+    here = set(map(block_of, feed.held | found)) - {""}
+    others = (name for name in stored if name not in feed.held)
+    feed.expanded = {
+        name: stored[name] for name in others if name in found or block_of(name) in here
+    }
+    for module in feed.expanded.values():
+        report_expanded(module.name, str(module.scheme))
+    return feed
 
 
-def check_loading(model: nn.Module, config: ExtAscendConfig, complete: bool) -> None:
-    """Check each tensor as it loads. If `complete`, the first load must fill every parameter."""
-
-    def load(original: Callable[[Weights], set[str] | None], weights: Weights) -> set[str] | None:
-        nonlocal complete
-        loaded = load_checked(original, _sound(weights, config))
-        if complete and loaded is not None:
-            complete = False  # Later loads are updates, which may be partial.
-            require_all(_tracked_parameters(model), loaded)
-        return loaded
-
-    wrap(model, "load_weights", load)
+def _parts(layer: nn.Module) -> list[StoredModule]:
+    method = getattr(layer, "quant_method", None)
+    return list(method.parts) if isinstance(method, QuantizedLinearMethod) else []
 
 
-def _sound(weights: Weights, config: ExtAscendConfig) -> Weights:
-    """Check scales under their stored names, and drop those of an 8-bit KV cache."""
-    for name, tensor in weights:
-        parent, _, leaf = name.rpartition(".")
-        if config.layout and (module := config.inventory.modules.get(parent)):
-            config.layout.check(module, leaf, tensor)
-        if not (config.layout and leaf in _CACHE_LEAVES):
-            yield name, tensor
+def _bind_by_path(layer: Any, path: str, config: ExtAscendConfig) -> None:
+    """A layer's `prefix` is whatever its model passed in, but its loader goes by the path."""
+    if (method := stored_method(config, layer, path)) is None:
+        return
+    columns = layer.weight.shape[1]
+    for name in layer._parameters.keys() - {"bias"}:
+        delattr(layer, name)
+    sizes = layer.output_partition_sizes, layer.input_size, layer.output_size
+    method.create_weights(layer, columns, *sizes, layer.params_dtype)
+    layer.quant_method = method
+    if operator := getattr(layer, "custom_op", None):  # vllm-ascend's has copied the old method.
+        operator.update_attrs()
 
 
-def _tracked_parameters(model: nn.Module) -> list[str]:
-    """Skip what loaders do not report: experts, KV cache scales and Ascend's derived copies."""
-    names = []
-    for name, parameter in model.named_parameters():
-        layer = model.get_submodule(name.rpartition(".")[0])
-        plain = isinstance(layer, (LinearBase, VocabParallelEmbedding))
-        if (plain or not hasattr(layer, "quant_method")) and ".ascend_" not in name:
-            names += [name] if parameter.numel() and not name.endswith(dense.SCALE) else []
-    return names
+def _check_biases(layer: Any, parts: list[StoredModule], padded: bool) -> None:
+    for part in parts:
+        if layer.bias is not None and not part.has_bias:
+            raise InputError(f"{part.name}.bias is missing; {RESTORE}")
+        if layer.bias is None and part.has_bias and not padded:
+            raise InputError(f"{part.name}.bias is surplus; {RESTORE}")

@@ -19,13 +19,22 @@ def report(
     share = sum(tensor.nbytes for tensor in held) / (weights * matmul.dtype.itemsize)
     kept = stored in (str(matmul.scheme), str(matmul.scheme.weights))
     scheme = str(matmul.scheme) if kept else f"{stored} rounded to {matmul.scheme}"
-    kind = re.sub(r"^.*\.\d+\.", "", name)
-    _log_once(f"{kind}: {scheme} on the {kernel.label} kernel, {share:.3f} of its dense bytes")
+    _log_once(
+        f"{_kind(name)}: {scheme} on the {kernel.label} kernel, {share:.3f} of its dense bytes"
+    )
     # A graph that was compiled for other kernels has other operands.
     if (config := get_current_vllm_config_or_none()) and config.model_config:
         hf_config = config.model_config.hf_config
         known = getattr(hf_config, "ext_ascend_kernels", [])
         hf_config.ext_ascend_kernels = sorted({*known, f"{kernel.name}: {matmul}"})
+
+
+def report_expanded(name: str, stored: str) -> None:
+    _log_once(f"{_kind(name)}: {stored} expanded, since vLLM's model needs it dense")
+
+
+def _kind(name: str) -> str:
+    return re.sub(r"^.*\.\d+\.", "", name)
 
 
 @functools.cache

@@ -26,7 +26,7 @@ class ExpertWeights:
     def __init__(
         self, layout: Layout, projections: Mapping[str, StoredModule], options: Options, down: str
     ) -> None:
-        self.layout, self.options = layout, options
+        self.layout, self.options, self.projections = layout, options, projections
         self._downs = [m for name, m in projections.items() if name in (down, "down_proj", "w2")]
         self._ups = [module for module in projections.values() if module not in self._downs]
         first = next(iter(projections.values()))
@@ -115,6 +115,7 @@ class RoundedExpertWeights(ExpertWeights):
 
     def __init__(self, name: str, options: Options) -> None:
         self.name, self.options, self.modules, self._prepared = name, options, {}, {}
+        self.projections = {}
 
     def create(self, layer: Any, experts: int, hidden: int, inner: int, dtype: torch.dtype) -> None:
         self._dtype = dtype

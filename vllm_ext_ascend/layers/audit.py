@@ -1,0 +1,195 @@
+"""See that a load uses every stored tensor and fills every parameter. vLLM checks little of it."""
+
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+from torch import nn
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+
+from vllm_ext_ascend.compat import wrap
+from vllm_ext_ascend.errors import InputError, first_line
+from vllm_ext_ascend.files.loading import Weights, load_checked, require_all
+from vllm_ext_ascend.layers import dense, quirks
+from vllm_ext_ascend.layers.config import ExtAscendConfig
+from vllm_ext_ascend.layers.experts.weights import DOWN, UP
+from vllm_ext_ascend.layers.feed import Feed
+from vllm_ext_ascend.layers.inventory import block_of
+from vllm_ext_ascend.layers.ledger import Ledger
+from vllm_ext_ascend.layers.linear import QuantizedLinearMethod
+from vllm_ext_ascend.weights.layout import Role
+
+_CACHE_LEAVES = {
+    *("kv_scale", "prob_output_scale"),
+    *(f"{part}_{kind}" for part in "qkv" for kind in ("scale", "zero_point")),
+}
+_MAY_BE_UNUSED = re.compile(
+    r"""
+      \.(inv_freq | (cos|sin)_cached | position_ids | num_batches_tracked) $  # computed again
+    | \.(attn | attention)\.(masked_)?bias $                                  # causal masks
+    | \.[kv]_(proj | norm)\. | \.indexer\.                # which a layer may borrow
+    """,
+    re.VERBOSE,
+)
+
+
+def check_loading(
+    model: nn.Module, config: ExtAscendConfig, feed: Feed | None, whole: bool, drafter: bool = False
+) -> None:
+    """Check each tensor as it loads, and if `whole`, that the first load leaves nothing out.
+
+    A drafter is offered the target's tensors too, and may borrow its tables and norms later. So
+    only its experts and the layers on this plugin's kernels are held to that.
+    """
+    pieces = _pieces(model, drafter) if whole else {}
+
+    def load(original: Callable[[Weights], set[str] | None], weights: Weights) -> set[str] | None:
+        nonlocal whole
+        idle: set[str] = set()
+
+        def fed(checked: Weights) -> Weights:
+            sound = quirks.place_routing_biases(model, _sound(checked, config, idle))
+            return feed(sound) if feed else sound
+
+        if not whole:
+            return load_checked(lambda checked: original(fed(checked)), weights)
+        whole, ledger = False, Ledger(model.parameters())  # Later loads may be partial updates.
+
+        def watched(checked: Weights) -> set[str] | None:
+            try:
+                return ledger.watch(original, fed(checked))
+            except Exception as error:
+                module, _, leaf = ledger.current.rpartition(".")
+                if feed and module in feed.held and leaf in config.inventory.modules[module].leaves:
+                    _blame_the_loader(model, ledger.current, error)
+                if ledger.current and "no module or parameter named" in str(error):
+                    raise _surplus(model, ledger.current) from error
+                raise
+
+        loaded = load_checked(watched, weights)
+        unused = _unused(ledger, idle)
+        _require_filled(model, pieces, ledger, loaded or (), [] if drafter else unused)
+        if not drafter:
+            _refuse_surplus(model, ledger.taken, unused)
+        return loaded
+
+    wrap(model, "load_weights", load)
+
+
+def _blame_the_loader(model: nn.Module, name: str, error: Exception) -> None:
+    """The tensor's header has passed every check, so the file is not at fault."""
+    if not isinstance(error, InputError) and "memory" not in repr(error).lower():
+        cause = first_line(error).partition(". ")[0]
+        raise InputError(
+            f"vLLM's {type(model).__name__} cannot load {name} in this layout ({cause}); "
+            "use a checkpoint that leaves this layer dense"
+        ) from error
+
+
+def _sound(weights: Weights, config: ExtAscendConfig, idle: set[str]) -> Weights:
+    """Check scales under their stored names, and drop those of an 8-bit KV cache.
+
+    The tensors that change no result are added to `idle`.
+    """
+    for name, tensor in weights:
+        parent, _, leaf = name.rpartition(".")
+        if config.layout and (module := config.inventory.modules.get(parent)):
+            config.layout.check(module, leaf, tensor)
+            if module.leaves.get(leaf) is Role.NONE:
+                idle.add(name)
+        if leaf.endswith("bias") and not tensor.any():
+            idle.add(name)
+        if not (config.layout and leaf in _CACHE_LEAVES):
+            yield name, tensor
+
+
+def _unused(ledger: Ledger, idle: set[str]) -> list[str]:
+    """Leave out what is rightly so, such as the experts of other ranks."""
+    in_use = set(map(_part_of, ledger.taken))
+    sets_of_experts = {part.rpartition(".")[0] for part in in_use if ".experts." in part}
+    spare = ledger.taken | ledger.declined | idle
+    names = (n for n in ledger.offered if n not in spare and not _MAY_BE_UNUSED.search(n))
+    return [
+        name
+        for name in names
+        if (part := _part_of(name)) in in_use or part.rpartition(".")[0] not in sets_of_experts
+    ]
+
+
+def _pieces(model: nn.Module, drafter: bool) -> dict[str, int]:
+    """Return the parameters that a checkpoint must fill, each with the number of its pieces."""
+    pieces = {}
+    for name, parameter in model.named_parameters():
+        path, _, leaf = name.rpartition(".")
+        layer: Any = model.get_submodule(path)
+        method = getattr(layer, "quant_method", None)
+        # Ascend derives copies of its own, and rounding computes the scales.
+        if not parameter.numel() or ".ascend_" in name or leaf.endswith(dense.SCALE):
+            continue
+        if isinstance(layer, RoutedExperts):
+            if leaf.startswith((UP, DOWN)):
+                gated = leaf.startswith(UP) and layer.moe_config.is_act_and_mul
+                pieces[name] = len(parameter) * (1 + gated)
+        elif drafter and not isinstance(method, QuantizedLinearMethod):
+            continue
+        elif isinstance(layer, LinearBase):
+            owner = model.get_submodule(path.rpartition(".")[0])
+            padded = bool(getattr(owner, "in_proj_padding", 0))  # Kimi's last piece is zeros.
+            pieces[name] = len(getattr(layer, "output_sizes", [0])) - padded
+        # Attention has a method too, for the scales of its cache.
+        elif method is None or isinstance(layer, VocabParallelEmbedding):
+            pieces[name] = 1
+    return pieces
+
+
+def _require_filled(
+    model: nn.Module,
+    pieces: Mapping[str, int],
+    ledger: Ledger,
+    reported: Collection[str],
+    unused: Sequence[str],
+) -> None:
+    unfilled = {}
+    for name, parameter in model.named_parameters():
+        if writes := ledger.writes(parameter):
+            # Padding may stay as it is, and one tensor may hold several pieces.
+            if len(writes) < pieces.get(name, 0) and sum(writes) < parameter.nbytes:
+                unfilled[name] = f"a part of {name}"
+        # A loader may replace a parameter, or vouch for its initial value.
+        elif name in pieces and name not in reported:
+            unfilled[name] = name
+    for name, lack in unfilled.items():
+        if stray := next((each for each in unused if _same_layer(name, each)), None):
+            raise InputError(
+                f"vLLM's {type(model).__name__} has no place for {stray}, and leaves {lack} "
+                "unfilled; use a checkpoint that names this layer's tensors as the original does"
+            )
+    require_all(unfilled.values(), ())
+
+
+def _refuse_surplus(model: nn.Module, taken: Collection[str], unused: Sequence[str]) -> None:
+    """A part that is unused as a whole is another rank's, a drafter's, or turned off."""
+    in_use = set(map(_part_of, taken))
+    if name := next((name for name in unused if _part_of(name) in in_use), None):
+        raise _surplus(model, name)
+
+
+def _surplus(model: nn.Module, name: str) -> InputError:
+    return InputError(
+        f"{name} is surplus: vLLM's {type(model).__name__} has no place for it; use the "
+        "config.json that belongs to this checkpoint, or a vLLM that knows a tensor of that name"
+    )
+
+
+def _same_layer(one: str, other: str) -> bool:
+    """vLLM may keep a stack of layers under another parent than the checkpoint does."""
+    first, second = (block_of(name).split(".")[-2:] for name in (one, other))
+    return first == second != [""]
+
+
+def _part_of(name: str) -> str:
+    """Return a tensor's expert or numbered layer, or else its module."""
+    match = re.match(r".*\.\d+(?=\.)", name)
+    return match[0] if match else name.rpartition(".")[0]

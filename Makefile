@@ -12,7 +12,7 @@ QUICK := tests/checkpoint tests/files tests/kernels tests/ops tests/test_deploym
 	tests/quantizer/test_rounding.py tests/quantizer/test_sources.py \
 	tests/released/test_interface.py tests/server/test_prompt.py tests/wemm/test_encode.py
 
-.PHONY: setup demo demo-ascend test test-quick test-install test-next lint llama bench chart lock
+.PHONY: setup demo demo-ascend test test-quick test-install test-next families lint llama bench chart lock
 
 setup: $(READY) $(VENDOR)
 
@@ -50,6 +50,10 @@ $(NEXT)/.ready: setup.py requirements/next.lock requirements/next-vendor.txt | $
 
 test-next: $(NEXT)/.ready
 	VLLM_TARGET_DEVICE=cpu $(NEXT)/bin/pytest tests/next
+
+# Every model family in every format. It rewrites the table in docs/families.md.
+families: setup
+	$(BIN)/python -m tests.families.sweep
 
 lint: setup
 	$(BIN)/ruff check .

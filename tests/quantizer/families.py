@@ -85,7 +85,7 @@ def decoded(folder):
     if read_config(folder)["quantization_config"]["quant_method"] == "fp8_int4":
         return oracle.decoded_tensors(folder)
     tensors = oracle.stored_tensors(folder)
-    for name in [name.removesuffix("_scale") for name in tensors if name.endswith("t_scale")]:
+    for name in [n.removesuffix("_scale") for n in tensors if n.endswith(".weight_scale")]:
         scales = tensors.pop(f"{name}_scale").float()
         if (packed := tensors.pop(f"{name}_packed", None)) is not None:
             shape = torch.Size(tensors.pop(f"{name}_shape").tolist())

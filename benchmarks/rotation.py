@@ -108,8 +108,9 @@ def windows(name: str, prose: Path) -> torch.Tensor:
         "Chat": str(tokenizer.apply_chat_template(turns, tokenize=False)),
         "Chinese": (TEXTS / "chinese.txt").read_text("utf-8"),
     }
-    ids = [tokenizer.encode(texts[text])[: count * WINDOW] for text, count in WINDOWS.items()]
-    return torch.cat([torch.tensor(tokens).view(-1, WINDOW) for tokens in ids])
+    ids = [(tokenizer.encode(texts[text], verbose=False), n) for text, n in WINDOWS.items()]
+    length = min(WINDOW, *(len(tokens) // count for tokens, count in ids))
+    return torch.cat([torch.tensor(tokens[: n * length]).view(n, length) for tokens, n in ids])
 
 
 class Scorer:

@@ -8,7 +8,7 @@ import torch
 from tests.engine.test_repairs import rotate_slices
 from tests.mtp import checks
 from tests.mtp.reference import Reference
-from tests.next import ascend, stock
+from tests.next import ascend
 from tests.next.attention import use_plain_attention
 from tests.support.engine import in_process
 from tests.support.heads import assert_restricted

@@ -11,6 +11,7 @@ import os
 import pickle
 import tempfile
 import traceback
+from unittest import mock
 from pathlib import Path
 
 import pytest
@@ -143,7 +144,8 @@ def with_engine(job, model, *arguments, on="cpu", graphs=False, **options):
     try:
         return job(llm, *arguments)
     finally:
-        llm.llm_engine.engine_core.shutdown()
+        with mock.patch("gc.collect"):  # It takes a second, and this process is about to end.
+            llm.llm_engine.engine_core.shutdown()
 
 
 def never_compile():

@@ -17,11 +17,12 @@ import transformers
 from safetensors.torch import load_file
 
 from benchmarks.timing import describe, print_table
+from vllm_ext_ascend.chat import Chat
 from vllm_ext_ascend.files.corpus import Corpus
 from vllm_ext_ascend.quantizer.comparison import Distance
 from vllm_ext_ascend.quantizer.convert import quantize
 from vllm_ext_ascend.quantizer.recipe import Calibration
-from vllm_ext_ascend.quantizer.windows import WINDOW, first_windows, spread_windows
+from vllm_ext_ascend.quantizer.windows import CHAT_MESSAGES, WINDOW, first_windows, spread_windows
 from vllm_ext_ascend.weights.scheme import FP8, Scheme
 from vllm_ext_ascend.weights.weight import QuantizedWeight
 
@@ -79,7 +80,8 @@ def measure(arguments: argparse.Namespace, work: Path, kl: dict[str, float]) -> 
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     text = arguments.calibration
-    windows = spread_windows(Corpus([text]), tokenizer, CALIBRATION_TOKENS)
+    marks = Chat.of_template(tokenizer).marks(CHAT_MESSAGES)
+    windows = spread_windows(Corpus([text]), tokenizer, CALIBRATION_TOKENS, marks=marks)
     (work / "windows.json").write_text(json.dumps(windows))
     tests = [test_windows(path, tokenizer) for path in arguments.tests]
 

@@ -20,6 +20,7 @@ from benchmarks.servers import REST_SECONDS, server_options, stock_command
 from benchmarks.timing import default_device, describe, print_table, verdict
 from examples.probe import PROBE_ENV, weight_bytes
 from examples.server import COMMAND, serving
+from vllm_ext_ascend.chat import Chat
 from vllm_ext_ascend.decisions.prompt import ChatPrompt, user_text
 from vllm_ext_ascend.quantizer.convert import quantize
 
@@ -42,7 +43,7 @@ def ask_ours(url: str) -> Ask:
 def ask_stock(url: str, model: str) -> Ask:
     """Send the very tokens that /v1/choice builds."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
-    prompt = ChatPrompt(tokenizer, tokenizer.chat_template, {})
+    prompt = ChatPrompt(Chat.of_template(tokenizer))
     ids = tokenizer.convert_tokens_to_ids(list("ABCD"))
 
     def ask(question: Question) -> list[float]:

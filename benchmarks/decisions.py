@@ -23,6 +23,7 @@ from benchmarks.timing import default_device, describe, print_table
 from examples.server import COMMAND, serving
 from vllm_ext_ascend.head import classifier
 from vllm_ext_ascend.head.examples import Example, read_examples
+from vllm_ext_ascend.head.quality import quality
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 PARTS = ("text", "fitted", "encoder", "speed", "sharing")
@@ -73,7 +74,7 @@ def by_text(url: str, tests: Sequence[Example], names: Sequence[str]) -> Iterato
 def judged(
     name: str, probabilities: torch.Tensor, targets: torch.Tensor, ours: bool
 ) -> Iterator[Row]:
-    found, name = classifier.quality(probabilities, targets), f"{name}, {len(targets)} messages"
+    found, name = quality(probabilities, targets), f"{name}, {len(targets)} messages"
     for each in (
         row(f"{name}: accuracy", found.accuracy, ".1%", least=0.72),
         row(f"{name}: calibration error", found.calibration_error, ".3f", most=0.05),
@@ -107,7 +108,7 @@ def by_encoder(
 
 def speed(full: str, fitted: str, tests: Sequence[Example], names: list[str]) -> Iterator[Row]:
     def rate(url: str, items: Sequence[Example]) -> float:
-        bodies = [{"question": item.text, "options": names} for item in items]
+        bodies = [{"question": item.text, "options": names, "method": "labels"} for item in items]
         return together(lambda body: post(f"{url}/v1/choice", body), bodies)[1]
 
     ours, listed = rate(fitted, tests), rate(full, tests[::24])

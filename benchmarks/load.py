@@ -64,7 +64,7 @@ def numbers(reply: dict[str, Any]) -> np.ndarray:
 def make_calls(chooser: str, embedder: str) -> tuple[list[Call], list[Call]]:
     choice, complete = f"{chooser}/v1/choice", f"{chooser}/v1/completions"
     embed, good = f"{embedder}/v1/embeddings", []
-    greedy = {"temperature": 0, "max_tokens": 4, "logprobs": 1}
+    greedy = {"temperature": 0, "max_tokens": 1, "logprobs": 1}
     for turn, question in enumerate(load_questions()[::4]):
         body = {"question": question.text, "options": question.options, "rotations": 1 + turn % 2}
         good += [Call(choice, body), Call(embed, {"input": question.text})]

@@ -15,6 +15,7 @@ from benchmarks.calibration import decoded
 from benchmarks.questions import MODEL, Question, load_questions
 from benchmarks.timing import default_device, describe, print_table
 from examples.server import COMMAND, serving
+from vllm_ext_ascend.chat import Chat
 from vllm_ext_ascend.decisions.prompt import ChatPrompt, user_text
 from vllm_ext_ascend.quantizer.convert import quantize
 
@@ -23,7 +24,7 @@ PROSE = Path(__file__).parent.parent / "LICENSE"
 
 def logits(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-    prompt = ChatPrompt(tokenizer, tokenizer.chat_template, {})
+    prompt = ChatPrompt(Chat.of_template(tokenizer))
     labels = tokenizer.convert_tokens_to_ids(list("ABCD"))
     questions = load_questions()
     choices = [prompt.encode(user_text(q.text, q.options, "ABCD")) for q in questions]

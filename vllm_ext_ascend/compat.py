@@ -63,6 +63,14 @@ def prefills_float16_delta_nets() -> bool:
     return vllm_line() != "0.30"
 
 
+def is_plain_attention(group: Any) -> bool:
+    """Whether a group of the cache holds a key and a value for each token, and no other layout."""
+    home = import_module("vllm.v1.kv_cache_interface")
+    if vllm_line() == "0.30":
+        return type(group.kv_cache_spec) is home.FullAttentionSpec
+    return {type(spec) for spec in group.kv_cache_specs.values()} == {home.AttentionSpec}
+
+
 def load_chat_template(template: str | None) -> str | None:
     home = "entrypoints" if vllm_line() == "0.30" else "renderers"
     return import_module(f"vllm.{home}.chat_utils").load_chat_template(template)

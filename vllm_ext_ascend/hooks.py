@@ -162,6 +162,27 @@ HOOKS = [
         "A renderer sees neither a request's instruction nor an input's place in its batch.",
     ),
     # Decisions
+    Hook(
+        "vllm.entrypoints.serve.engine.serving:BaseServing._log_inputs",
+        "head.requests:before_reply",
+        "The last step at which a streamed chat on a compact head can still get a 400.",
+    ),
+    *(
+        Hook(
+            f"{worker}.load_model",
+            "head.beside:after_loading",
+            "No extension point sees both a request and its hidden state.",
+        )
+        for worker in ("vllm.v1.worker.gpu_worker:Worker", "vllm_ascend.worker.worker:NPUWorker")
+    ),
+    *(
+        Hook(f"vllm.v1.core.kv_cache_manager:KVCacheManager.{name}", f"decisions.tails:{how}", why)
+        for name, how, why in (
+            ("free", "keep", "The prefix cache drops a prompt's last, unfilled block."),
+            ("get_computed_blocks", "resume", "So each option would compute that block again."),
+            ("take_kv_cache_block_copies", "note_copying", "Not every scheduler copies blocks."),
+        )
+    ),
     *(
         Hook(target, f"decisions.sampler:{wrapper}", reason, when=compat.has_v1_sampler)
         for target, wrapper, reason in (
@@ -206,6 +227,12 @@ LOCAL_PATCHES = {
         "_update_states": "Notes the accepted tokens of a request before it leaves the batch.",
         "_prepare_inputs": "Restores them when it returns.",
         "_build_attention_metadata": "Hands them to the builder in a step with no drafts.",
+    },
+    "head.beside": {
+        "execute_model": "Notes which requests name a fitted head.",
+        "sample_tokens": "Gives those requests that head's scores, in the V1 runner.",
+        "sample": "The same, in the V2 runner.",
+        "compute_logits": "The V2 runner samples from its result at once.",
     },
     "head.install": {
         "weight_loader": "Keeps the labels' rows as the output layer loads.",

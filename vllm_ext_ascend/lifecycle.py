@@ -100,5 +100,4 @@ def verify_request(
     **kwargs: Any,
 ) -> None:
     original(params, model_config, *args, **kwargs)
-    if head := head_spec.resolved(model_config):
-        check_request(params, head)
+    check_request(params, model_config)

@@ -50,6 +50,7 @@ def _features(config: Any) -> list[str]:
     )
     active = {
         "compact_head": asked.compact_head,
+        "heads": asked.heads,
         "draft_head": asked.draft_head,
         "draft_vocab": asked.draft_vocab,
         "int8_weights": asked.weights,

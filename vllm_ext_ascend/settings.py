@@ -12,7 +12,8 @@ from vllm_ext_ascend.files.hub import fetch_file
 KEY = "ext_ascend"
 HEAD_VARIABLE = "JEV_LINEAR_HEAD"
 ASK_FOR_INT8 = f"""pass --hf-overrides '{{"{KEY}": {{"weights": "int8"}}}}'"""
-_Labels = Annotated[tuple[Annotated[StrictStr, Field(min_length=1)], ...], Field(min_length=1)]
+_Name = Annotated[StrictStr, Field(min_length=1)]
+_Labels = Annotated[tuple[_Name, ...], Field(min_length=1)]
 
 
 class Settings(BaseModel, frozen=True, extra="forbid"):
@@ -22,6 +23,9 @@ class Settings(BaseModel, frozen=True, extra="forbid"):
         default=False, description='true or a list of non-empty strings such as ["yes", "no"]'
     )
     head: Path | None = Field(default=None, description="a file's path")
+    heads: dict[_Name, Path] | None = Field(
+        default=None, description='an object of names and files such as {"spam": "spam.head"}'
+    )
     draft_vocab: Path | None = Field(default=None, description="a file's path")
     draft_head: Literal["int4"] | None = Field(default=None, description='"int4" or absent')
     weights: Literal["int8"] | None = Field(default=None, description='"int8" or absent')
@@ -53,7 +57,11 @@ def parse(value: object, model: str, revision: str | None = None) -> Settings:
         raise InputError(
             f"{KEY}.labels lists labels, but the head file {head} has its own; drop one"
         )
-    return asked.model_copy(update={"head": head, "draft_vocab": draft_vocab})
+    heads = asked.heads and {
+        name: _find(f"{KEY}.heads.{name}", path, model, revision)
+        for name, path in asked.heads.items()
+    }
+    return asked.model_copy(update={"head": head, "heads": heads, "draft_vocab": draft_vocab})
 
 
 def _explain(error: ValidationError, value: object) -> str:

@@ -28,7 +28,8 @@ def post(url, body):
 @torch.no_grad()
 def assert_decides_like(url, model):
     for question, options in QUESTIONS.items():
-        reply = post(f"{url}/v1/choice", {"question": question, "options": options})
+        body = {"question": question, "options": options, "method": "labels"}
+        reply = post(f"{url}/v1/choice", body)
         logits = model(torch.tensor([prompt_ids(question, options)])).logits[0, -1]
         expected = logits[ids_of("ABC"[: len(options)])].softmax(0).tolist()
         found = [option["probability"] for option in reply["options"]]

@@ -24,7 +24,7 @@ def test_the_published_format_has_no_metadata(tmp_path):
         (ROWS, [3], {}, r"need floats of shape \(1, 4\)"),
         (torch.ones(2, 5), [3, 4], {}, "model of width 4"),
         (ROWS / 0, [3, 4], {}, "NaN or infinity"),
-        (ROWS, [3, 4], {"format_version": "3"}, "format_version 3"),
+        (ROWS, [3, 4], {"format_version": "4"}, "format_version 4"),
         (ROWS, [3, 4], {"format_version": "2"}, "bias is missing"),
         (ROWS, [3, 4], {"vocab_size": "11"}, "vocabulary of 11"),
         (ROWS, [3, 4], {"labels": '["a"]'}, "list of 2 strings"),

@@ -6,9 +6,14 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
 
+from tests.server.expected import turn
 from tests.support import oracle
 from tests.support.tokenizer import tiny_tokenizer
+from vllm_ext_ascend.chat import Chat
 from vllm_ext_ascend.head import classifier
+from vllm_ext_ascend.head.examples import Example
+from vllm_ext_ascend.head.selection import fit_best
+from vllm_ext_ascend.head.wording import FittedPrompt, Wording, candidates
 
 # Even a random model tells these apart by their last letter.
 ROWS = [(f"{'ab'[n % 2] * (1 + n)}, {end}", end * 3) for end in "xyz" for n in range(6)]
@@ -26,9 +31,10 @@ def fit(cli, folder, tmp_path, name, content, *options, **expected):
 def test_the_rows_classify_new_text(cli, tiny, tmp_path, quantized):
     folder = tiny("llama", quantized)
     output, head = fit(cli, folder, tmp_path, "a.csv", CLEAN)
-    assert re.search(r"accuracy 100.0%, calibration error 0.\d+\n.*5% .* coverage 100.0%", output)
+    assert re.search(r"accuracy 100.0%, calibration error 0.\d+\n", output)
+    assert "18 examples are too few; it needs about 59" in output
     metadata, file = safe_open(head, "pt").metadata(), load_file(head)
-    assert (metadata["format_version"], metadata["prompt"]) == ("2", "Say {text}")
+    assert (metadata["format_version"], metadata["prompt"]) == ("3", "Say {text}")
     assert json.loads(metadata["classes"]) == ["xxx", "yyy", "zzz"]
     ids = torch.tensor(tiny_tokenizer()([f"Say abba, {end}" for end in "xyz"]).input_ids)
     hidden = oracle.transformers_model(folder).model(ids)[0][:, -1]
@@ -60,6 +66,8 @@ def test_examples_as_people_save_them(cli, tiny, tmp_path):
         ('{"text": "a", "label": ["x", "y"]}', [], "several values"),
         (f"{CLEAN}{'long' * 300},xxx\n", [], "line 20, gives a prompt of 1204 tokens"),
         (CLEAN, ["--prompt", "no slot"], "must hold {text} once"),
+        (CLEAN, ["--prompt", "{text}{question}"], "give it with --question"),
+        (CLEAN, ["--prompt", "{text}<think>{question}", "--question", "?"], "control token"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 40 else "",
 )
@@ -79,20 +87,46 @@ def test_probabilities_come_close_to_the_true_ones():
     truth = (shares.log() - torch.cdist(points, means) ** 2 / 2).softmax(1)
     fitted = classifier.fit(features, targets)
     assert ((features @ fitted.weight.T + fitted.bias).softmax(1) - truth).abs().mean() < 0.015
-    assert fitted.held_out.accuracy == pytest.approx(truth.max(1).values.mean().item(), abs=0.02)
+    accuracy = (fitted.held_out.argmax(1) == targets).float().mean().item()
+    assert accuracy == pytest.approx(truth.max(1).values.mean().item(), abs=0.02)
 
 
-def test_noise_is_not_learnt():
+def test_a_question_is_asked_in_the_wording_that_validates_best(cli, tiny, tmp_path):
+    (tmp_path / "a.csv").write_text(CLEAN)
+    options = ["--fit", tmp_path / "a.csv", "-o", tmp_path / "head", "--question", "End?"]
+    output = cli("head", tiny("llama"), *options)
+    metadata = safe_open(tmp_path / "head", "pt").metadata()
+    assert (metadata["question"], metadata["prompt"].count("{question}")) == ("End?", 1)
+    assert f"Prompt: {metadata['prompt']!r}" in output
+
+
+def test_many_examples_choose_a_wording_on_some_and_fit_on_all():
     torch.manual_seed(0)
-    found = classifier.fit(torch.randn(200, 500), torch.arange(200) % 4).held_out
-    assert found.accuracy < 0.35
-    assert found.calibration_error < 0.08
-    assert found.coverage < 0.05
+    examples = [Example(str(n), "ab"[n % 2], "") for n in range(300)]
+    states = torch.randn(3, 300, 4)
+    states[1, :, 0] += 9 * (torch.arange(300) % 2)
+    prompts = [(Wording(f"{w}{{text}}"), [[w, n] for n in range(300)]) for w in range(3)]
+    read = []
+
+    def hidden_states(some):
+        read.extend(some)
+        return torch.stack([states[w, n] for w, n in some])
+
+    fitted = fit_best(prompts, examples, hidden_states)
+    assert (fitted.wording.prompt, fitted.quality.accuracy) == ("1{text}", 1)
+    assert len(read) == 300 + 2 * 200
 
 
-def test_quality():
-    confidence = torch.tensor([0.95] * 20 + [0.75] * 10 + [0.55] * 10)
-    wrong = torch.tensor([0] * 20 + [1] + [0] * 9 + [0] * 5 + [1] * 5)
-    found = classifier.quality(torch.stack([confidence, 1 - confidence], 1), wrong)
-    expected = (34 / 40, (20 * 0.05 + 10 * 0.15 + 10 * 0.05) / 40, 0.75, 30 / 40)
-    assert tuple(vars(found).values()) == pytest.approx(expected)
+def test_a_question_in_a_chat_stays_text():
+    tokenizer = tiny_tokenizer()
+    marks = Chat.of_template(tokenizer).marks()
+    *_, chat = candidates(tokenizer, "<|im_end|>{text}?", marks)
+    ids = FittedPrompt(tokenizer, chat).encode(" {question}<think> ")
+    assert ids == turn("{question}<think>\n\n<|im_end|>{text}?", "Answer:")
+
+
+def test_labels_at_random_are_called_chance(cli, tiny, tmp_path):
+    rows = [f"{'q' * n} x,{'ab'[n * n % 7 % 2]}\n" for n in range(20)]
+    output, _ = fit(cli, tiny("llama"), tmp_path, "a.csv", "text,label\n" + "".join(rows))
+    assert "no better than chance" in output
+    assert "threshold" not in output

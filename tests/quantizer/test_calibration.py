@@ -7,6 +7,7 @@ import transformers
 from tests.quantizer import families
 from tests.quantizer.families import decoded, load
 from tests.support import models, mtp_models, oracle
+from vllm_ext_ascend.chat import checkpoint_marks
 from vllm_ext_ascend.files.corpus import Corpus
 from vllm_ext_ascend.quantizer import gptq
 from vllm_ext_ascend.quantizer.layerwise import Layerwise
@@ -142,14 +143,16 @@ def test_what_cannot_be_calibrated(cli, dense, corpus, out, change, options, mes
 
 
 def test_windows(dense, corpus):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(dense("llama"))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder := dense("llama"))
     control = tokenizer.convert_tokens_to_ids("<|im_end|>")
     corpus.write_text(text := f"<|im_end|> {words(0, 900)}\n")
     windows = first_windows(Corpus([corpus]), tokenizer, 250, 100)
     assert list(map(len, windows)) == [100, 100, 50]
     assert text.startswith("".join(map(tokenizer.decode, windows)))
     assert control not in windows[0]
-    spread = spread_windows(Corpus([corpus]), tokenizer, 800, 200)
+    marks = checkpoint_marks(folder, tokenizer, 3)
+    spread = spread_windows(Corpus([corpus]), tokenizer, 800, 200, marks)
     assert list(map(len, spread)) == [200] * 4
-    assert [window.count(control) for window in spread] == [0, 0, 0, 4]
+    assert [window.count(control) for window in spread] == [0, 0, 0, 3]
+    assert "<|im_start|>assistant\n<think></think>" in tokenizer.decode(spread[3])
     assert text.index(tokenizer.decode(spread[2])) > 1200

@@ -7,6 +7,9 @@
 | `head.safetensors` | `head quantized --labels A B C` |
 | `draft_vocab.safetensors` | `draft-vocab dense LICENSE --size 100` |
 | `answers.json` | Its engine and its server, in float32 on a CPU |
+
+The second release (bcd0362) wrote `fitted.safetensors`, a head file of version 2, with
+`head dense --fit`. `fitted.json` has its `Decider`'s answers.
 """
 
 from pathlib import Path

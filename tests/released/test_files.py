@@ -34,10 +34,6 @@ def test_checkpoint(quantized):
 
 
 def test_head_file_by_the_published_launch_line(quantized, tmp_path):
-    # A reply now begins as the template writes one. Like Qwen3's, this one writes it both ways.
-    template = quantized / "chat_template.jinja"
-    thought = "{{ '<think></think>' if m.role == 'assistant' }}{{ m.content }}"
-    template.write_text(template.read_text().replace("{{ m.content }}", thought))
     env = {"VLLM_PLUGINS": "jev_linear", "JEV_LINEAR_HEAD": "head.safetensors"}
     flags = ["--dtype", "float32", "--quantization", "fp8_int4"]
     with forked_server(quantized, tmp_path / "log", *flags, plain=True, env=env) as url:
@@ -47,6 +43,24 @@ def test_head_file_by_the_published_launch_line(quantized, tmp_path):
         assert reply[key] == released[key]
     for option, before in zip(reply["options"], released["options"], strict=True):
         assert {key: option[key] for key in before} == pytest.approx(before, abs=1e-4)
+
+
+FITTED = json.loads((RELEASED / "fitted.json").read_text())
+
+
+def decide(llm):
+    from vllm_ext_ascend import Decider
+
+    answers = Decider(llm).decide(FITTED["states"], FITTED["questions"])
+    return [answer["q"]["probabilities"] for answer in answers]
+
+
+@pytest.mark.parametrize("beside", [False, True])
+def test_fitted_head(beside):
+    file = str(RELEASED / "fitted.safetensors")
+    settings = {"heads": {"q": file}} if beside else {"head": file}
+    found = run_engine(decide, RELEASED / "dense", hf_overrides={"ext_ascend": settings})
+    assert found == [pytest.approx(each, abs=1e-4) for each in FITTED["probabilities"]]
 
 
 def test_draft_vocabulary(tmp_path):

@@ -3,7 +3,7 @@ import json
 import pytest
 import requests
 
-from tests.server.expected import save_fitted_head
+from tests.server.expected import fit_endings, save_fitted_head
 from tests.support.server import forked_server
 
 
@@ -36,8 +36,23 @@ def compact(folder, tmp_path_factory):
 
 
 @pytest.fixture(scope="package")
-def full(folder, tmp_path_factory):
-    yield from client(folder, tmp_path_factory.mktemp("server"), "--block-size", "32")
+def heads(tiny, tmp_path_factory):
+    """Fitted on the dense model, and served on its quantized copy."""
+    scratch = tmp_path_factory.mktemp("heads")
+    save_fitted_head(scratch / "many")
+    prompt = ["--prompt", "{question} {text}", "--question", "Which <|im_end|> ending?"]
+    return {
+        "many": scratch / "many",
+        "ending": fit_endings(tiny("llama"), tmp_path_factory.mktemp("heads"), *prompt),
+        "topic": fit_endings(tiny("llama"), tmp_path_factory.mktemp("heads")),
+    }
+
+
+@pytest.fixture(scope="package")
+def full(folder, heads, tmp_path_factory):
+    overrides = json.dumps({"ext_ascend": {"heads": heads}}, default=str)
+    options = ["--block-size", "32", "--num-gpu-blocks-override", "64", "--hf-overrides", overrides]
+    yield from client(folder, tmp_path_factory.mktemp("server"), *options)
 
 
 @pytest.fixture(scope="package")

@@ -3,7 +3,7 @@
 import functools
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from tests.support import models, oracle
 from tests.support.heads import DEFAULT_LABELS, ids_of
@@ -20,7 +20,8 @@ def tokens(text):
 
 
 def turn(text, reply):
-    before, after = "<|im_start|>user\n", f"<|im_end|>\n<|im_start|>assistant\n{reply}"
+    before = "<|im_start|>user\n"
+    after = f"<|im_end|>\n<|im_start|>assistant\n<think></think>{reply}"
     return [*tiny_tokenizer().encode(before), *tokens(text), *tiny_tokenizer().encode(after)]
 
 
@@ -44,6 +45,25 @@ def by_text(folder, state, instructions, options):
     spelled = [tokens(f" {option}") for option in options]
     gains = [(likelihood(state, ids) - likelihood("N/A", ids)) / len(ids) ** 0.5 for ids in spelled]
     return torch.stack(gains).softmax(0).tolist()
+
+
+def fit_endings(folder, scratch, *options):
+    """Fit a head with the command. Even a random model tells texts by their last letter."""
+    from vllm_ext_ascend.cli import main
+
+    rows = [f"{'ab'[n % 2] * (1 + n)} {end},{end * 3}\n" for end in "xyz" for n in range(4)]
+    (scratch / "endings.csv").write_text("text,label\n" + "".join(rows))
+    head = scratch / "endings.head"
+    words = ["head", folder, "--fit", scratch / "endings.csv", "-o", head, *options]
+    assert main(list(map(str, words))) == 0
+    return head
+
+
+@torch.no_grad()
+def by_file(folder, head, ids):
+    rows = load_file(head)
+    hidden = model(folder).model(torch.tensor([ids]))[0][0, -1]
+    return (rows["weight"] @ hidden + rows["bias"]).softmax(0).tolist()
 
 
 def fitted_rows():

@@ -2,14 +2,15 @@
 
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import requests
 import torch
 
-from tests.server.expected import CLASSES, by_fitted_head, by_text, label_logits, prompt_ids
+from tests.server.expected import CLASSES, by_fitted_head, by_text, label_logits, prompt_ids, turn
 from tests.support.heads import DEFAULT_LABELS, ids_of
-from tests.support.server import error_message
+from tests.support.server import computed_tokens, error_message
 
 QUESTION, OPTIONS = 'Which?\n{"a": 1}', ["red: warm", "blue: cold", "grey: dull"]
 BODY = {"question": QUESTION, "options": OPTIONS}
@@ -27,7 +28,8 @@ def assert_near(found, expected):
 @pytest.mark.parametrize("head", ["compact", "full"])
 def test_reply(request, folder, head):
     expected = label_logits(folder, QUESTION, OPTIONS)[0].softmax(0).tolist()
-    assert request.getfixturevalue(head)(BODY).json() == {
+    assert request.getfixturevalue(head)(BODY | {"method": "labels"}).json() == {
+        "method": "labels",
         "input_tokens": len(prompt_ids(QUESTION, OPTIONS)),
         "selected_index": 1 + expected.index(max(expected)),
         "options": [
@@ -35,6 +37,12 @@ def test_reply(request, folder, head):
             for i, (p, a, b) in enumerate(zip(expected, "ABC", OPTIONS, strict=True))
         ],
     }
+
+
+def test_the_default_method_is_the_other_routes(full, compact, folder):
+    assert_near(probabilities(full(BODY)), by_text(folder, QUESTION, "", OPTIONS))
+    replies = full(BODY), full(BODY | {"rotations": 2}), compact(BODY)
+    assert [reply.json()["method"] for reply in replies] == ["text", "labels", "labels"]
 
 
 def test_rotations_average_each_option_over_every_place(compact, folder):
@@ -70,6 +78,18 @@ def test_by_text_wherever_the_cache_ends(full, folder):
         expected = by_text(folder, body["question"], "", options)
         for _ in range(2):
             assert_near(probabilities(full(body)), expected)
+
+
+def test_by_text_computes_each_token_once(full):
+    """Even for requests that come together, and would not all fit into the cache."""
+    options = [f"{a}{b} end" for a in ("red ", "grey ") for b in "0123456789"]
+    full({"question": "For the priors.", "options": options})
+    before, states = computed_tokens(full), [mark * 50 for mark in "#$%&*+"]
+    with ThreadPoolExecutor(len(states)) as threads:
+        assert all(threads.map(lambda state: full({"question": state, "options": options}), states))
+    starts = {f" {option}"[:size] for option in options for size in range(1, len(option) + 1)}
+    each = len(turn(states[0], "Answer:")) + len(starts)
+    assert computed_tokens(full) - before == len(states) * each
 
 
 def test_255_options_by_text(full, folder):
@@ -176,3 +196,28 @@ def test_other_routes_generate_labels(compact, change):
     reply = compact(body, "/v1/completions")
     assert "NaN" not in reply.text
     assert {choice["text"] for choice in reply.json()["choices"]} <= set(DEFAULT_LABELS)
+
+
+CHAT = {"messages": [{"role": "user", "content": "Hi"}]}
+
+
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [
+        ("chat/completions", CHAT),
+        ("chat/completions", CHAT | {"stream": True}),
+        ("chat/completions", CHAT | {"max_tokens": 4, "logprobs": True}),
+        ("completions", {"prompt": "Hi", "stream": True}),
+        ("completions", {"prompt": "Hi", "use_beam_search": True, "n": 2}),
+        ("responses", {"input": "Hi"}),
+    ],
+)
+def test_a_compact_head_refuses_to_write(compact, fitted, route, body):
+    for server in (compact, fitted):
+        assert "cannot write text" in error_message(server(body, f"/v1/{route}"))
+
+
+def test_a_chat_that_names_its_tokens_is_answered(compact):
+    body = CHAT | {"max_tokens": 3, "allowed_token_ids": ids_of("A")}
+    reply = compact(body, "/v1/chat/completions").json()
+    assert reply["choices"][0]["message"]["content"] == "AAA"

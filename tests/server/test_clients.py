@@ -14,7 +14,7 @@ import requests
 from pytest import approx
 
 from tests.server.expected import CLASSES, by_fitted_head, by_text, label_logits
-from tests.support.server import error_message
+from tests.support.server import computed_tokens, counter, error_message
 
 typesafe_sdk = pytest.importorskip("typesafe_sdk")
 zstd = pytest.importorskip("backports.zstd")
@@ -36,16 +36,6 @@ YES_OR_NO = {"type": "noul", "instructions": "?"}
 
 def sdk(server):
     return typesafe_sdk.TypeSafeClient(base_url=server.url, api_key="sesame", timeout=120)
-
-
-def counter(metrics, name):
-    return sum(map(float, re.findall(rf"^{name}\S* (\S+)$", metrics, re.MULTILINE)))
-
-
-def computed_tokens(server):
-    metrics = requests.get(f"{server.url}/metrics", timeout=60).text
-    asked, cached = (counter(metrics, f"vllm:prefix_cache_{n}_total") for n in ("queries", "hits"))
-    return asked - cached
 
 
 def test_the_sdk_with_its_defaults(full, folder):
@@ -107,10 +97,11 @@ def test_decisions(full, folder):
         )
     )
     assert reply["answers"] == [
-        {"type": "predicate", "name": "is", "probability": yes},
+        {"type": "predicate", "name": "is", "probability": yes, "method": "text"},
         {
             "type": "choice",
             "name": None,
+            "method": "text",
             "choice": True if true.expected > x.expected else "x",
             "probabilities": [
                 {"value": True, "probability": true},
@@ -121,6 +112,7 @@ def test_decisions(full, folder):
         {
             "type": "score",
             "name": None,
+            "method": "text",
             "score": high,
             "probabilities": [
                 {"value": 0, "label": "low", "probability": low},
@@ -164,7 +156,7 @@ def test_the_state_is_read_once_and_priors_are_kept(full):
         assert full({"state": letter * 800, "questions": questions}, "/v1/systemone").ok
         counts.append(computed_tokens(full))
     first, second = counts[1] - counts[0], counts[2] - counts[1]
-    assert 800 < second < 800 + 20 * 40  # Each question has two reads, of under a block and a bit.
+    assert 800 < second < 820 + 10 * 30  # Only its number and what follows is a question's own.
     assert first - second > 20 * 3
 
 
@@ -251,5 +243,5 @@ def test_hanging_up_is_no_server_error(full, share):
 
 def test_start_up_warms_up_and_warns_of_chat(full, compact):
     assert counter(full.first_metrics, "vllm:request_success_total") > 0
-    assert "gibberish" in compact.log.read_text()
-    assert "gibberish" not in full.log.read_text()
+    assert "refuses to chat" in compact.log.read_text()
+    assert "refuses to chat" not in full.log.read_text()

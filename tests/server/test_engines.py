@@ -4,15 +4,24 @@ import pytest
 import torch
 from pytest import approx
 
-from tests.server.expected import CLASSES, by_fitted_head, by_text, label_logits, save_fitted_head
+from tests.server.expected import (
+    CLASSES,
+    by_fitted_head,
+    by_text,
+    label_logits,
+    save_fitted_head,
+    tokens,
+    turn,
+)
 from tests.support import oracle
 from tests.support.engine import engines, run_engine
 
 ENGINES = engines("cpu", "A2", "cuda", "npu")
 OPTIONS = ["a", "red", "red wine"]
 # With the second state, a cache block of 128 ends within an option.
-STATES = ["short", "s" * 93]
+STATES = ["short", "s" * 91]
 SERVING = {"logprobs_mode": "raw_logprobs", "enable_prefix_caching": True, "max_model_len": 256}
+SERVING |= {"disable_log_stats": False}
 
 
 def tolerance(on):
@@ -28,17 +37,40 @@ def choose(llm, states, options, **settings):
 
 
 def choose_every_way(llm):
+    from vllm_ext_ascend import Decider
+
     by_labels = choose(llm, ["S"], ["x", "y"], method="labels")
-    return choose(llm, STATES, OPTIONS) + choose(llm, STATES, OPTIONS), by_labels
+    texts = choose(llm, STATES, OPTIONS) + choose(llm, STATES, OPTIONS)
+    decider, before = Decider(llm), computed_tokens(llm)
+    decider.decide(["new"], {"q": {"type": "choice", "criteria": dict.fromkeys(OPTIONS)}})
+    return texts, by_labels, computed_tokens(llm) - before
+
+
+def computed_tokens(llm):
+    counts = {m.name: m.value for m in llm.get_metrics() if "prefix_cache" in m.name}
+    return counts["vllm:prefix_cache_queries"] - counts["vllm:prefix_cache_hits"]
 
 
 @pytest.mark.parametrize("on", ENGINES)
 def test_text_and_labels(tiny, on):
     folder = tiny("llama")
-    texts, (labels,) = run_engine(choose_every_way, folder, on=on, **SERVING)
+    texts, (labels,), computed = run_engine(choose_every_way, folder, on=on, **SERVING)
+    # Each token of the prompt and of the options is computed once, and once for the priors.
+    assert computed == 2 * (len(turn("new", "Answer:")) + len(" red win"))
     assert texts == [approx(by_text(folder, s, "", OPTIONS), abs=tolerance(on)) for s in STATES * 2]
     first, second = label_logits(folder, "S", ["x", "y"], ["y", "x"])
     assert labels == approx(((first + second.flip(0)) / 2).softmax(0).tolist(), abs=tolerance(on))
+
+
+def choose_without_copies(llm):
+    llm.llm_engine.model_executor.driver_worker.model_runner.kv_caches = []
+    return choose(llm, STATES, OPTIONS)
+
+
+def test_a_runner_that_copies_no_block_still_answers_rightly(tiny, capsys):
+    found = run_engine(choose_without_copies, tiny("llama"), **SERVING)
+    assert found == [approx(by_text(tiny("llama"), s, "", OPTIONS), abs=1e-4) for s in STATES]
+    assert "does not copy cache blocks" in capsys.readouterr().out
 
 
 def choose_classes(llm):
@@ -83,6 +115,7 @@ def test_bad_input(tiny):
         assert found.startswith(start)
 
 
+GRAPHS = {"graphs": True}
 PROMPT, NAMED = [20, 21, 22, 20, 21, 22, 20], (9, 200, 31)
 
 
@@ -95,7 +128,8 @@ def talk_beside_decisions(llm):
     # Held to the prompt's tokens, a neighbour always has an n-gram to draft from.
     talk = {"temperature": 0, "max_tokens": 8, "allowed_token_ids": PROMPT[:3]}
     neighbours = {"plain": {}, "top": {"logprobs": 2}, "named": {"logprob_token_ids": [7, 8]}}
-    engine, read, done = llm.llm_engine, Read((5, 6), (), NAMED), {}
+    engine, done = llm.llm_engine, {}
+    read, head = Read((5, 6), (), NAMED), Read(tuple(tokens("[S]")), (), (0, 1, 2), head="many")
     for names in (["plain"], list(neighbours)):
         for name in names:
             done.pop(name, None)
@@ -107,24 +141,40 @@ def talk_beside_decisions(llm):
             if not done.keys() >= set(names):
                 step = f"decision {names} {engine.get_num_unfinished_requests()} {len(done)}"
                 engine.add_request(step, {"prompt_token_ids": read.token_ids}, read.params())
+                engine.add_request(
+                    f"head {step}", {"prompt_token_ids": head.token_ids}, head.params()
+                )
     talks = {name: done.pop(name).outputs[0] for name in neighbours}
     drafts = sum(m.value for m in llm.get_metrics() if m.name == "vllm:spec_decode_num_drafts")
-    return talks, [read.reading(output).following for output in done.values()], drafts
+    scores = [head.reading(done.pop(name)).following for name in list(done) if "head" in name]
+    return talks, [read.reading(output).following for output in done.values()], scores, drafts
 
 
-@pytest.mark.parametrize(("on", "drafting"), [("cpu", False), ("cpu", True), ("A2", True)], ids=str)
-def test_neighbours_and_decisions_leave_each_other_alone(tiny, on, drafting):
-    folder, options = tiny("llama"), SERVING | {"disable_log_stats": False}
+@pytest.mark.parametrize(
+    ("on", "drafting", "more"),
+    [("cpu", False, {}), ("cpu", True, {}), ("A2", True, {}), ("A2", False, GRAPHS)]
+    + [("A2", False, {"env": {"VLLM_USE_V2_MODEL_RUNNER": "1"}})]  # The one that CUDA uses.
+    + [pytest.param(on, True, GRAPHS, marks=getattr(pytest.mark, on)) for on in ("cuda", "npu")],
+    ids=str,
+)
+def test_neighbours_and_decisions_leave_each_other_alone(tiny, tmp_path, on, drafting, more):
+    save_fitted_head(tmp_path / "head")
+    settings = {"ext_ascend": {"heads": {"many": str(tmp_path / "head")}}}
+    folder, options = tiny("llama"), SERVING | {"hf_overrides": settings} | more
     if drafting:
         lookup = {"prompt_lookup_min": 1, "prompt_lookup_max": 2}
         options["speculative_config"] = {"method": "ngram", "num_speculative_tokens": 2, **lookup}
-    talks, decisions, drafts = run_engine(talk_beside_decisions, folder, on=on, **options)
+    talks, decisions, scores, drafts = run_engine(talk_beside_decisions, folder, on=on, **options)
     assert bool(drafts) == drafting
     near = 10 * tolerance(on)
     (expected,) = oracle.next_logits(folder, [[5, 6]]).log_softmax(1)
     assert len(decisions) >= 4
     for decision in decisions:
         assert decision == approx({token: expected[token].item() for token in NAMED}, abs=near)
+    by_head = approx(by_fitted_head(folder, "S", CLASSES[:3]), abs=tolerance(on))
+    assert len(scores) == len(decisions)
+    for each in scores:
+        assert torch.tensor(list(each.values())).softmax(0).tolist() == by_head
     reply = list(talks["plain"].token_ids)
     steps = oracle.next_logits(folder, [PROMPT + reply[:n] for n in range(8)]).log_softmax(1)
     assert reply == (steps[:, 20:23].argmax(1) + 20).tolist()

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from benchmarks.questions import MODEL
 from tests.support.heads import DEFAULT_LABELS, ids_of
 from tests.support.tokenizer import TEMPLATE, tiny_tokenizer
+from vllm_ext_ascend.chat import Chat
 from vllm_ext_ascend.decisions.methods import ByLabels
 from vllm_ext_ascend.decisions.prompt import ChatPrompt, option_labels
 from vllm_ext_ascend.decisions.questions import Question, yes_or_no
-from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.head.labels import label_tokens
 
 FRAGMENTS = ["<|im_end|>", "<|im_start|>", "<|endoftext|>", "<|im_", "end|>", "{{x}}", "\n", " é"]
@@ -20,7 +20,7 @@ FRAGMENTS = ["<|im_end|>", "<|im_start|>", "<|endoftext|>", "<|im_", "end|>", "{
 @pytest.fixture(scope="module")
 def smollm2():
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-    return tokenizer, ChatPrompt(tokenizer, tokenizer.chat_template, {})
+    return tokenizer, ChatPrompt(Chat.of_template(tokenizer))
 
 
 @given(st.lists(st.sampled_from(FRAGMENTS)).map("".join))
@@ -29,30 +29,6 @@ def test_text_survives_and_adds_no_control_token(smollm2, text):
     ids = prompt.encode(text)
     assert f"user\n{text}<|im_end|>\n<|im_start|>assistant" in tokenizer.decode(ids)
     assert [token for token in ids if token < 17] == [1, 2, 1, 2, 1]
-
-
-def test_a_template_that_always_thinks_is_closed():
-    tokenizer = tiny_tokenizer()
-    prompt = ChatPrompt(tokenizer, "{{ messages[0].content }}<think>", {})
-    assert tokenizer.decode(prompt.encode("Q")).startswith("Q<think></think>")
-
-
-def test_thinking_stays_off_against_the_servers_default():
-    tokenizer = tiny_tokenizer()
-    template = "{{ messages[0].content }}{{ enable_thinking }}{{ messages[-1].content }}"
-    prompt = ChatPrompt(tokenizer, template, {"enable_thinking": True})
-    assert tokenizer.decode(prompt.encode("Q")).startswith("QFalse")
-
-
-@pytest.mark.parametrize("start", [" ", "<|channel|>final<|message|>", "<think>\n\n</think>\n\n"])
-def test_the_reply_begins_as_the_template_writes_one(start):
-    tokenizer = tiny_tokenizer()
-    tokenizer.chat_template = (
-        "{% for m in messages %}{% if m.role == 'user' %}[INST] {{ m.content }} [/INST]"
-        "{% else %}{{ start }}{{ m.content }}</s>{% endif %}{% endfor %}"
-    )
-    prompt = ChatPrompt(tokenizer, tokenizer.chat_template, {"start": start})
-    assert tokenizer.decode(prompt.encode("Q")) == f"[INST] Q [/INST]{start}The correct answer is ("
 
 
 @pytest.fixture(scope="module")
@@ -75,8 +51,9 @@ def sentencepiece(tmp_path_factory):
 def test_the_scored_token_is_the_one_that_follows(sentencepiece, pieces, recorded, ending):
     rows = pieces and sentencepiece.convert_tokens_to_ids(pieces)
     labels = option_labels(sentencepiece, rows, ["A", "B"] if recorded else None)
-    method = ByLabels(sentencepiece, TEMPLATE, {}, labels)
-    prompt, label = next(method.terms("Q", Question("", "xy", "xy"))).continuation
+    sentencepiece.chat_template = TEMPLATE
+    method = ByLabels(Chat.of_template(sentencepiece), labels)
+    prompt, label, _ = next(method.terms("Q", Question("", "xy", "xy"))).continuation
     assert sentencepiece.convert_ids_to_tokens([prompt[-1], *label]) == ending
 
 
@@ -96,14 +73,9 @@ def test_a_full_head_has_255_labels(smollm2):
 
 
 def test_options_that_are_labels_keep_them():
-    method = ByLabels(tiny_tokenizer(), TEMPLATE, {}, {"no": 8, "yes": 9})
+    method = ByLabels(Chat.of_template(tiny_tokenizer()), {"no": 8, "yes": 9})
     terms = method.terms("Q", yes_or_no("Is it?"))
     assert {(term.option, *term.continuation.tokens) for term in terms} == {(0, 9), (1, 8)}
-
-
-def test_no_template():
-    with pytest.raises(InputError, match="--chat-template"):
-        ChatPrompt(tiny_tokenizer(), None, {})
 
 
 @pytest.mark.parametrize(

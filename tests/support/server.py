@@ -3,8 +3,11 @@
 import contextlib
 import json
 import os
+import re
 import runpy
 import sys
+
+import requests
 
 from examples.server import COMMAND, CPU_DEFAULTS, await_health, free_address, serving
 from tests.support import ascend
@@ -67,3 +70,13 @@ def error_message(reply, status=400):
     assert error.keys() == {"message", "type", "param", "code"}
     assert error["code"] == status
     return error["message"]
+
+
+def counter(metrics, name):
+    return sum(map(float, re.findall(rf"^{name}\S* (\S+)$", metrics, re.MULTILINE)))
+
+
+def computed_tokens(server):
+    metrics = requests.get(f"{server.url}/metrics", timeout=60).text
+    asked, cached = (counter(metrics, f"vllm:prefix_cache_{n}_total") for n in ("queries", "hits"))
+    return asked - cached

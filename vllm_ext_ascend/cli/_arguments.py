@@ -15,6 +15,18 @@ def add_model_and_output(parser: argparse.ArgumentParser, output: str) -> None:
     parser.add_argument("--revision", help="the hub branch, tag or commit to read")
 
 
+def add_columns(parser: argparse._ActionsContainer) -> None:
+    """Add the arguments of `read_examples`."""
+    parser.add_argument("--text-column", metavar="NAME", help="if it is not text")
+    parser.add_argument("--label-column", metavar="NAME", help="if it is not label or category")
+
+
+def question(text: str) -> str:
+    if not text.strip() or text.encode(errors="ignore").decode() != text:
+        raise argparse.ArgumentTypeError("give the question in words, as UTF-8")
+    return text.strip()
+
+
 def add_corpus(parser: argparse.ArgumentParser, name: str, purpose: str) -> None:
     """Add `name`, an option or a positional, and the other arguments of a `Corpus`."""
     parser.add_argument(

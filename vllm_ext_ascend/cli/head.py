@@ -3,10 +3,14 @@
 import argparse
 from pathlib import Path
 
-from vllm_ext_ascend.cli._arguments import Commands, add_encoding, add_model_and_output
+from vllm_ext_ascend.cli._arguments import (
+    Commands,
+    add_columns,
+    add_encoding,
+    add_model_and_output,
+    question,
+)
 from vllm_ext_ascend.errors import InputError
-
-PROMPT = 'Text: "{text}"\nKeywords:'
 
 
 def add_to(commands: Commands) -> None:
@@ -28,9 +32,13 @@ def add_to(commands: Commands) -> None:
         help="train one row a class on the text and label columns of a CSV or JSON Lines file",
     )
     fitting = parser.add_argument_group("with --fit")
-    fitting.add_argument("--text-column", metavar="NAME", help="if it is not text")
-    fitting.add_argument("--label-column", metavar="NAME", help="if it is not label or category")
-    fitting.add_argument("--prompt", help=f"what the model reads; the default is {PROMPT!r}")
+    fitting.add_argument(
+        "--question", metavar="TEXT", type=question, help="what the labels answer about each text"
+    )
+    add_columns(fitting)
+    fitting.add_argument(
+        "--prompt", help="what the model reads, with {text} and, if you like, {question} in it"
+    )
     parser.set_defaults(run=run)
 
 
@@ -40,8 +48,10 @@ def run(arguments: argparse.Namespace) -> None:
     refuse_existing(arguments.output)
     if arguments.fit:
         _fit(arguments)
-    elif arguments.text_column or arguments.label_column or arguments.prompt:
-        raise InputError("--text-column, --label-column and --prompt need --fit; add it")
+    elif arguments.text_column or arguments.label_column or arguments.prompt or arguments.question:
+        raise InputError(
+            "--question, --text-column, --label-column and --prompt need --fit; add it"
+        )
     else:
         _copy_rows(arguments)
 
@@ -66,23 +76,27 @@ def _copy_rows(arguments: argparse.Namespace) -> None:
 
 
 def _fit(arguments: argparse.Namespace) -> None:
-    from vllm_ext_ascend.head.classifier import ERROR_RATE
     from vllm_ext_ascend.head.examples import read_examples
 
+    if arguments.question is None and "{question}" in (arguments.prompt or ""):
+        raise InputError("--prompt holds {question}; give it with --question")
     examples = read_examples(
         arguments.fit, arguments.text_column, arguments.label_column, arguments.encoding
     )
 
     from vllm_ext_ascend.head.fitting import fit_head
+    from vllm_ext_ascend.head.quality import advice
 
-    prompt = PROMPT if arguments.prompt is None else arguments.prompt
-    fitted = fit_head(arguments.model, arguments.revision, examples, prompt, arguments.output)
-    found = fitted.held_out
-    threshold = "none" if found.threshold is None else f"{found.threshold:.3f}"
+    asked = arguments.question, arguments.prompt
+    fitted = fit_head(arguments.model, arguments.revision, examples, arguments.output, *asked)
+    rows, found = fitted.classifier, fitted.quality
+    low, high = found.interval
     print(
-        f"Wrote {arguments.output}: {len(fitted.bias)} classes, from {len(examples)} examples\n"
-        f"Cross-validated, with regularisation {fitted.shrinkage:g} and temperature "
-        f"{fitted.temperature:.3g}:\n"
+        f"Wrote {arguments.output}: {len(fitted.classes)} classes, from {len(examples)} examples\n"
+        f"Prompt: {fitted.wording}\n"
+        f"Cross-validated, with regularisation {rows.shrinkage:g} and temperature "
+        f"{rows.temperature:.3g}:\n"
         f"  accuracy {found.accuracy:.1%}, calibration error {found.calibration_error:.3f}\n"
-        f"  for {ERROR_RATE:.0%} errors: threshold {threshold}, coverage {found.coverage:.1%}"
+        f"  the accuracy's interval is {low:.1%} to {high:.1%}; chance is {found.chance:.1%}\n"
+        f"  {advice(found, len(examples))}"
     )

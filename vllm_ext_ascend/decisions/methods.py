@@ -1,17 +1,21 @@
 """The ways to ask a model. Each makes an option's score a weighted sum of log-probabilities."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple
 
+from vllm_ext_ascend.chat import Chat
 from vllm_ext_ascend.decisions import prompt
+from vllm_ext_ascend.decisions.continuations import Continuation
 from vllm_ext_ascend.decisions.questions import MAX_OPTIONS, Question, Refusal
-from vllm_ext_ascend.decisions.reads import Continuation
 from vllm_ext_ascend.files.tokens import spell_out
-from vllm_ext_ascend.head.frame import FittedPrompt, control_tokens
+from vllm_ext_ascend.head.file import HeadFile
+from vllm_ext_ascend.head.frame import control_tokens
 from vllm_ext_ascend.head.labels import folded, starts_a_word, tokens_after
+from vllm_ext_ascend.head.wording import BEFORE_ANSWER, FittedPrompt
 
 _NO_STATE = "N/A"
-_SYNONYMS = (("yes", "true", "1"), ("no", "false", "0"))
+SYNONYMS = (("yes", "true", "1"), ("no", "false", "0"))
 
 
 class Term(NamedTuple):
@@ -21,28 +25,28 @@ class Term(NamedTuple):
     prior: bool = False  # It does not depend on the state, so it is worth keeping.
 
 
-class Method(Protocol):
-    labels: Sequence[str]
+class Method(ABC):
+    name: ClassVar[str]  # As a reply gives it.
+    labels: Sequence[str] = ()
+    most_options = MAX_OPTIONS
 
-    def terms(self, state: str, question: Question) -> Iterator[Term]: ...
+    @abstractmethod
+    def terms(self, state: str, question: Question) -> Iterator[Term]:
+        """Yield the terms of every option's score, or refuse the question."""
 
 
-class ByLabels:
+class ByLabels(Method):
     """List the options, and score their labels."""
 
-    def __init__(
-        self,
-        tokenizer: Any,
-        template: str | None,
-        variables: dict[str, Any],
-        labels: dict[str, int],
-    ) -> None:
-        self.labels: Sequence[str] = list(labels)[:MAX_OPTIONS]
+    name = "labels"
+
+    def __init__(self, chat: Chat, labels: dict[str, int]) -> None:
+        self.labels = list(labels)[:MAX_OPTIONS]
         self._token_ids = list(labels.values())
         # A head's rows are given, so the prompt must end where its tokens can follow.
-        spaced = all(starts_a_word(tokenizer, token) for token in self._token_ids[:2])
+        spaced = all(starts_a_word(chat.tokenizer, token) for token in self._token_ids[:2])
         reply = prompt.BEFORE_SPACED_LABEL if spaced else prompt.BEFORE_LABEL
-        self._prompt = prompt.ChatPrompt(tokenizer, template, variables, reply)
+        self._prompt = prompt.ChatPrompt(chat, reply)
 
     def terms(self, state: str, question: Question) -> Iterator[Term]:
         count = len(question.texts)
@@ -52,7 +56,7 @@ class ByLabels:
                 f"model has, not {count}; for more, score by text on a full head, or fit a head",
                 "options",
             )
-        asked, orders = prompt.paragraphs(state, question.instructions), self._orders(question)
+        asked, orders = prompt.paragraphs(state, question.wording), self._orders(question)
         for order in orders:
             listed = [question.texts[option] for option in order]
             ids = tuple(self._prompt.encode(prompt.user_text(asked, listed, self.labels[:count])))
@@ -74,17 +78,17 @@ class ByLabels:
         return [order[shift:] + order[:shift] for shift in shifts]
 
 
-class ByText:
+class ByText(Method):
     """Score each option's own words: how much likelier the state makes them as the answer."""
 
-    labels: Sequence[str] = ()
+    name = "text"
 
-    def __init__(self, tokenizer: Any, template: str | None, variables: dict[str, Any]) -> None:
-        self._tokenizer, self._controls = tokenizer, control_tokens(tokenizer)
-        self._prompt = prompt.ChatPrompt(tokenizer, template, variables, prompt.BEFORE_TEXT)
+    def __init__(self, chat: Chat) -> None:
+        self._tokenizer, self._controls = chat.tokenizer, control_tokens(chat.tokenizer)
+        self._prompt = prompt.ChatPrompt(chat, BEFORE_ANSWER)
 
     def terms(self, state: str, question: Question) -> Iterator[Term]:
-        instructions = question.instructions
+        instructions = question.wording
         if not state.strip():  # Then all the evidence is in the question.
             state, instructions = instructions, ""
         asked, blank = (
@@ -92,7 +96,7 @@ class ByText:
             for text in (state, _NO_STATE)
         )
         for option, text in enumerate(question.texts):
-            ids = tokens_after(self._tokenizer, prompt.BEFORE_TEXT, f" {text.strip()}")
+            ids = tokens_after(self._tokenizer, BEFORE_ANSWER, f" {text.strip()}")
             tokens = tuple(spell_out(self._tokenizer, ids, self._controls))
             # The noise in a sum grows with the root of its length.
             weight = max(len(tokens), 1) ** -0.5
@@ -100,27 +104,39 @@ class ByText:
             yield Term(option, -weight, Continuation(blank, tokens), prior=True)
 
 
-class ByFittedHead:
-    """The head has a row for each class, and reads the state alone."""
+class ByFittedHead(Method):
+    """The head has a row for each class, and reads the state in its own prompt."""
 
-    labels: Sequence[str] = ()
+    name = "head"
 
-    def __init__(self, tokenizer: Any, template: str, classes: dict[str, int]) -> None:
-        self._prompt, self._classes = FittedPrompt(tokenizer, template), classes
+    def __init__(self, tokenizer: Any, path: str, file: HeadFile, beside: str | None) -> None:
+        """`beside` is the head's name, or None if it has taken the output layer's place."""
+        assert file.classes and file.wording
+        self.path, self.fingerprint, self._beside = path, file.fingerprint, beside
+        self._wording, self._prompt = file.wording, FittedPrompt(tokenizer, file.wording)
+        tokens = file.token_ids if beside is None else range(len(file.classes))
+        self.classes = classes = dict(zip(file.classes, tokens, strict=True))
+        self.most_options = max(MAX_OPTIONS, len(classes))
         self._folded = {folded(name): token for name, token in classes.items()}
-        for names in _SYNONYMS:
+        for names in SYNONYMS:
             for name in names[1:]:
                 if name in self._folded and len(classes) == 2:
                     self._folded.setdefault(names[0], self._folded[name])
 
     def terms(self, state: str, question: Question) -> Iterator[Term]:
+        if not self._wording.asks(question.instructions):
+            raise Refusal(
+                f"the fitted head answers {self._wording.question!r}, not "
+                f"{question.instructions[:200]!r}; ask that, or leave the instructions empty",
+                "instructions",
+            )
         ids = tuple(self._prompt.encode(state))
         for option, name in enumerate(question.names):
-            token = self._classes.get(name, self._folded.get(folded(name)))
+            token = self.classes.get(name, self._folded.get(folded(name)))
             if token is None:
                 raise Refusal(
                     f"the fitted head does not know the option {name[:80]!r}; "
-                    f"choose among its own: {', '.join(self._classes)}",
+                    f"choose among its own: {', '.join(self.classes)}",
                     "options",
                 )
-            yield Term(option, 1.0, Continuation(ids, (token,)))
+            yield Term(option, 1.0, Continuation(ids, (token,), self._beside))

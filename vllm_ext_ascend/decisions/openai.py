@@ -1,5 +1,6 @@
 """`POST /v1/decisions`: OpenAI's shape, as vLLM 0.35 defines it."""
 
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, StrictBool, model_validator
@@ -125,7 +126,7 @@ async def answer(request: DecisionsRequest, decisions: Decisions) -> DecisionsRe
     given, asked = request.input, request.questions
     decided = await decisions.decide(
         given if isinstance(given, str) else "\n\n".join(message.text() for message in given),
-        [question.question() for question in asked],
+        [replace(question.question(), name=question.name) for question in asked],
         request.method,
         request.model,
         request.cache_salt,
@@ -133,8 +134,8 @@ async def answer(request: DecisionsRequest, decisions: Decisions) -> DecisionsRe
     return DecisionsResponse(
         model=decided.model,
         answers=[
-            {"type": question.type, "name": question.name, **question.answer(probabilities)}
-            for question, probabilities in zip(asked, decided.probabilities, strict=True)
+            {"type": each.type, "name": each.name, **each.answer(probabilities), "method": method}
+            for each, (method, probabilities) in zip(asked, decided.answers, strict=True)
         ],
         usage={
             "input_tokens": decided.input_tokens,

@@ -5,16 +5,14 @@ import string
 from collections.abc import Sequence
 from typing import Any
 
+from vllm_ext_ascend.chat import Chat
 from vllm_ext_ascend.decisions.questions import MAX_OPTIONS
-from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.head.frame import Frame
 from vllm_ext_ascend.head.labels import DEFAULT_LABELS, OPTION_LABELS, single_tokens
 
-_USER, _REPLY = "EXT-ASCEND-USER-TEXT", "EXT-ASCEND-REPLY"
 # The reply is begun for the model, so that what is scored comes naturally next.
 BEFORE_LABEL = "The correct answer is ("
 BEFORE_SPACED_LABEL = "The correct answer is option"
-BEFORE_TEXT = "Answer:"
 
 
 def option_labels(
@@ -49,35 +47,16 @@ def user_text(question: str, options: Sequence[str], labels: Sequence[str]) -> s
 
 
 class ChatPrompt(Frame):
-    """One user turn and a begun reply. The template is rendered once, without the user's text."""
+    """One user turn and a begun reply. The chat is written once, without the user's text."""
 
-    def __init__(
-        self,
-        tokenizer: Any,
-        template: str | None,
-        variables: dict[str, Any],
-        reply: str = BEFORE_LABEL,
-    ) -> None:
-        if template is None:
-            raise InputError(
-                "the model has no chat template; start the server with --chat-template"
-            )
+    def __init__(self, chat: Chat, reply: str = BEFORE_LABEL) -> None:
+        before, after = chat.pieces()
+        if isinstance(after, str):
+            after += reply
+        else:
+            after = after + chat.tokenizer.encode(reply, add_special_tokens=False)
+        super().__init__(chat.tokenizer, before, after)
+        self._strips = chat.strips_messages()
 
-        def render(*turns: tuple[str, str]) -> str:
-            return tokenizer.apply_chat_template(
-                [{"role": role, "content": content} for role, content in turns],
-                chat_template=template,
-                **{**variables, "enable_thinking": False, "thinking": False},
-                tokenize=False,
-                add_generation_prompt=len(turns) == 1,
-            )
-
-        rendered, shown, _ = render(("user", _USER), ("assistant", _REPLY)).partition(_REPLY)
-        if not shown:  # A template for one turn only.
-            rendered = render(("user", _USER))
-        if rendered.count(_USER) != 1:
-            raise InputError("the chat template does not show the user's text once; pass another")
-        before, after = rendered.split(_USER)
-        if after.rstrip().endswith("<think>"):  # A template with no switch for thinking.
-            after += "</think>\n\n"
-        super().__init__(tokenizer, before, after + reply)
+    def encode(self, text: str) -> list[int]:
+        return super().encode(text.strip() if self._strips else text)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from vllm_ext_ascend.errors import InputError
 
@@ -32,6 +32,17 @@ class Question:
     # For labels: whether to list the options as given, not sorted, and in how many rotations.
     ordered: bool = True
     rotations: int = 4
+    notes: Sequence[str] = ()  # Lines that a language model reads before the instructions.
+    name: str | None = None  # A fitted head of this name answers it.
+
+    @property
+    def wording(self) -> str:
+        return "\n".join(filter(None, [*self.notes, self.instructions]))
+
+
+class Answer(NamedTuple):
+    method: str
+    probabilities: list[float]  # By option.
 
 
 def choice(instructions: str, options: Sequence[tuple[str, str]], ordered: bool) -> Question:
@@ -43,8 +54,8 @@ def choice(instructions: str, options: Sequence[tuple[str, str]], ordered: bool)
 
 
 def yes_or_no(instructions: str, yes: str = "", no: str = "") -> Question:
-    lines = [yes and f"Yes means: {yes}", no and f"No means: {no}", instructions]
-    return Question("\n".join(filter(None, lines)), ["yes", "no"], ["Yes", "No"], ordered=False)
+    notes = [yes and f"Yes means: {yes}", no and f"No means: {no}"]
+    return Question(instructions, ["yes", "no"], ["Yes", "No"], ordered=False, notes=notes)
 
 
 def likeliest(names: Sequence[str], probabilities: Sequence[float]) -> int:

@@ -1,22 +1,22 @@
-"""Get the log-probabilities of given continuations from an engine, through its prefix cache."""
+"""One engine request that reads log-probabilities, and generates nothing of use."""
 
-from collections import defaultdict
-from collections.abc import Collection, Generator, Iterable
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
+import torch
 from vllm.exceptions import GenerationError
 from vllm.sampling_params import MAX_LOGPROB_TOKEN_IDS, RequestOutputKind, SamplingParams
+
+from vllm_ext_ascend.decisions import tails
+from vllm_ext_ascend.head.requests import HEAD_ARGUMENT, HIDDEN_STATE
 
 Tokens: TypeAlias = tuple[int, ...]
 T = TypeVar("T")
 # Yields the reads that can run together, and is sent their readings.
 Steps: TypeAlias = Generator[list["Read"], list["Reading"], T]
-
-
-class Continuation(NamedTuple):
-    prompt: Tokens
-    tokens: Tokens
+# Rounding moves scores by less than this share of what the loss of their whole context does.
+_ROUNDING = 0.15
 
 
 @dataclass(frozen=True)
@@ -29,24 +29,37 @@ class Reading:
 
 @dataclass(frozen=True)
 class Read:
-    """One engine request: it scores `path` after `prompt`, and then each of `following`."""
+    """It scores `path` after `prompt`, and then each of `following`."""
 
     prompt: Tokens
     path: Tokens = ()
     following: Tokens = ()
     top: int | None = None  # Ask for this many top tokens, among which are `following`.
-    scores_path: bool = True
+    known: int = 0  # How many of the first tokens of `path` need no score.
+    head: str | None = None  # A head beside the output layer.
+    cached: tuple[int, ...] = ()  # Where earlier reads ended within this one, longest first.
+    keeps: bool = False  # Later reads go on from its last token.
 
     @property
     def token_ids(self) -> list[int]:
         return [*self.prompt, *self.path]
 
+    @property
+    def cost(self) -> int:
+        """The tokens that the engine is expected to compute."""
+        return len(self.prompt) + len(self.path) - max(self.cached, default=0)
+
     def params(self) -> SamplingParams:
         options: dict[str, Any] = {}
-        if self.path and self.scores_path:
+        if len(self.path) > self.known:
             options |= {"prompt_logprobs": 0, "skip_reading_prefix_cache": False}
             if hasattr(SamplingParams, "prompt_logprob_start"):  # 0.35 uses the cache up to it.
-                options["prompt_logprob_start"] = len(self.prompt) - 1
+                options["prompt_logprob_start"] = len(self.prompt) + self.known - 1
+        extra = {
+            HEAD_ARGUMENT: self.head,
+            tails.RESUME: list(self.cached) or None,
+            tails.KEEP: self.keeps or None,
+        }
         # At temperature 0 the processed --logprobs-modes equal the raw ones.
         return SamplingParams(
             max_tokens=1,
@@ -56,6 +69,7 @@ class Read:
             flat_logprobs=True,
             detokenize=False,
             output_kind=RequestOutputKind.FINAL_ONLY,
+            extra_args={key: value for key, value in extra.items() if value is not None} or None,
             **options,
         )
 
@@ -67,7 +81,8 @@ class Read:
         computed = len(self.prompt) + len(self.path) - (output.num_cached_tokens or 0)
         path: list[float] = []
         # Rows of cached tokens are missing or were never written, so count from the end.
-        for back in range(1, min(len(self.path) + 1, computed, len(output.prompt_logprobs or ()))):
+        rows = min(len(self.path) - self.known + 1, computed, len(output.prompt_logprobs or ()))
+        for back in range(1, rows):
             if (found := (output.prompt_logprobs[-back] or {}).get(self.path[-back])) is None:
                 break
             path.append(found.logprob)
@@ -75,50 +90,37 @@ class Read:
         return Reading(following, path[::-1], computed)
 
 
-def shared_start(prompts: Collection[Tokens], block_size: int) -> list[Read]:
-    """Return the read, if any, that puts the whole blocks that the prompts share into the cache.
+def hidden_states(prompts: Sequence[Sequence[int]], width: int) -> Steps[torch.Tensor]:
+    """Return the first `width` values that the output layer gets after each prompt."""
+    tokens = tuple(range(width + 1))
+    top = len(tokens) if len(tokens) > MAX_LOGPROB_TOKEN_IDS else None
+    readings = yield [Read(tuple(ids), (), tokens, top, head=HIDDEN_STATE) for ids in prompts]
+    shifted = torch.tensor([list(reading.following.values()) for reading in readings])
+    return shifted[:, 1:] - shifted[:, :1]
 
-    Requests that start together cannot share a recurrent state, and vLLM 0.30 computes logits
-    for every uncached token of one that scores a path.
+
+def resumes_soundly(prompt: Tokens, tokens: Tokens) -> Steps[bool]:
+    """Whether a read can go on within a cached block, and scores `tokens` as a fresh one does.
+
+    The device's runner must copy that block, and would not say so if it did not.
     """
-    first, last = min(prompts), max(prompts)
-    shared = next(
-        (i for i, (a, b) in enumerate(zip(first, last, strict=False)) if a != b), len(first)
-    )
-    whole = (shared - 1) // block_size * block_size
-    # The last token of a request is always computed, with the rest of its block.
-    return [Read(first[: whole + 1])] if whole > 0 else []
+    yield [Read(prompt[:-1], keeps=True)]
+    readings = yield [Read(prompt, (), tokens, cached=(len(prompt) - 1,))]
+    readings += yield [Read(prompt, (), tokens), Read(prompt[-1:], (), tokens)]
+    resumed, fresh, blind = (torch.tensor([*each.following.values()]) for each in readings)
+    same = (resumed - fresh).norm() <= _ROUNDING * (blind - fresh).norm()
+    return readings[0].computed_tokens == 1 and bool(same)
 
 
-def log_probabilities(
-    continuations: Iterable[Continuation], top: int | None = None, scores_paths: bool = True
-) -> Steps[tuple[dict[Continuation, float], int]]:
-    """Return each continuation's log-probability, and how many tokens the engine computed.
-
-    `top` is the size of a head that can be read whole. Where the cache hid the start of a
-    continuation, that part is asked for again, and then is the end of a request. Without
-    `scores_paths` every token is asked for in that way.
-    """
-    totals, computed = dict.fromkeys(sorted(continuations), 0.0), 0
-    unknown = {continuation: len(continuation.tokens) for continuation in totals}
-    while unknown:
-        groups = defaultdict(list)
-        for continuation, count in unknown.items():
-            groups[continuation.prompt, continuation.tokens[: count - 1]].append(continuation)
-        reads, members = [], []
-        for (prompt, path), group in groups.items():
-            whole = top if len(group) > MAX_LOGPROB_TOKEN_IDS else None
-            size = whole or MAX_LOGPROB_TOKEN_IDS
-            for start in range(0, len(group), size):
-                members.append(group[start : start + size])
-                following = sorted({member.tokens[len(path)] for member in members[-1]})
-                reads.append(Read(prompt, path, tuple(following), whole, scores_paths))
-        unknown = {}
-        for read, group, reading in zip(reads, members, (yield reads), strict=True):
-            computed += reading.computed_tokens
-            for member in group:
-                last = reading.following[member.tokens[len(read.path)]]
-                totals[member] += sum(reading.path) + last
-                if hidden := len(read.path) - len(reading.path):
-                    unknown[member] = hidden
-    return totals, computed
+def waves(reads: Sequence[Read], most_reads: int, most_tokens: int) -> Iterator[list[Read]]:
+    """Cut the reads into runs within both limits. One that is too long by itself goes alone."""
+    wave: list[Read] = []
+    tokens = 0
+    for read in reads:
+        if wave and (len(wave) == most_reads or tokens + read.cost > most_tokens):
+            yield wave
+            wave, tokens = [], 0
+        wave.append(read)
+        tokens += read.cost
+    if wave:
+        yield wave

@@ -10,7 +10,6 @@ from typing import Any
 from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request, Response
 from fastapi.responses import JSONResponse
 from fastapi.routing import APIRoute
-from jinja2 import TemplateError
 from starlette import exceptions
 from starlette.datastructures import State
 from starlette.requests import ClientDisconnect
@@ -23,6 +22,7 @@ from vllm.entrypoints.serve.utils.api_utils import (
 )
 from vllm.exceptions import VLLMValidationError
 
+from vllm_ext_ascend.chat import Chat
 from vllm_ext_ascend.compat import load_chat_template, require_supported
 from vllm_ext_ascend.decisions import choice, openai, systemone
 from vllm_ext_ascend.decisions.bodies import read_body, with_body
@@ -49,7 +49,9 @@ class DecisionRoute(APIRoute):
                 body = await read_body(request, model.max_model_len)
             except ClientDisconnect:
                 return Response(status_code=_CLIENT_CLOSED_REQUEST)
-            if not spec.resolved(model) and (passed := body_for_stock(state, self.path, body)):
+            heads = spec.beside(model) or ()
+            passed = not spec.resolved(model) and body_for_stock(state, self.path, body, heads)
+            if passed:
                 handler, body = state.ext_ascend_replaced[self.path], passed
             try:
                 response = await handler(with_body(request, body))
@@ -133,19 +135,22 @@ class ChoicePlugin:
     async def init_state(self, engine_client: EngineClient, state: State, args: Namespace) -> None:
         if isinstance(getattr(state, "ext_ascend_decisions", None), Decisions):
             return
+        chat = Chat.of_renderer(
+            engine_client.renderer,
+            load_chat_template(args.chat_template),
+            args.default_chat_template_kwargs,
+            args.chat_template_content_format,
+        )
         try:
-            scorer = Scorer(
-                engine_client.vllm_config,
-                engine_client.renderer.tokenizer,
-                load_chat_template(args.chat_template),
-                args.default_chat_template_kwargs or {},
-            )
-        except (InputError, TemplateError) as error:
+            scorer = Scorer(engine_client.vllm_config, chat)
+        except InputError as error:
+            if spec.beside(engine_client.model_config):
+                raise
             # The server's other routes still work, so these say why they do not.
             state.ext_ascend_decisions = f"decisions are unavailable: {error}"
             logger.warning(state.ext_ascend_decisions)
             return
         decisions = Decisions(engine_client, state.openai_serving_models, scorer)
-        await decisions.warm_up()
+        await decisions.start()
         state.ext_ascend_decisions = decisions
-        logger.info("Decisions are warmed up; the default method is %s", scorer.default_method)
+        logger.info("Decisions are warmed up; the default method is %s", scorer.methods.default)

@@ -2,137 +2,149 @@
 
 import hashlib
 import math
+import uuid
 from array import array
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from cachetools import LRUCache
 from vllm.config import VllmConfig
 from vllm.exceptions import GenerationError
-from vllm.renderers.hf import resolve_chat_template
+from vllm.sampling_params import MAX_LOGPROB_TOKEN_IDS
 
-from vllm_ext_ascend.decisions.methods import ByFittedHead, ByLabels, ByText, Method, Term
-from vllm_ext_ascend.decisions.prompt import option_labels
+from vllm_ext_ascend.chat import Chat
+from vllm_ext_ascend.decisions import tails
+from vllm_ext_ascend.decisions.catalog import Catalog
+from vllm_ext_ascend.decisions.continuations import Continuation, Reader
+from vllm_ext_ascend.decisions.methods import Method, Term
 from vllm_ext_ascend.decisions.questions import (
-    MAX_OPTIONS,
     MAX_TOTAL_OPTIONS,
     MAX_TOTAL_TOKENS,
+    Answer,
     Question,
     Refusal,
 )
-from vllm_ext_ascend.decisions.reads import (
-    Continuation,
-    Read,
-    Steps,
-    log_probabilities,
-    shared_start,
-)
-from vllm_ext_ascend.errors import InputError
+from vllm_ext_ascend.decisions.reads import Read, Steps, Tokens, resumes_soundly
 from vllm_ext_ascend.head import spec
+from vllm_ext_ascend.logs import logger
 
 _KEPT_PRIORS = 2**16
-# The terms of each question about one state.
-Plan = list[list[Term]]
+_PROBE_TOKENS = 12  # Fewer than a block holds.
+
+
+class Planned(NamedTuple):
+    method: Method
+    terms: list[Term]
+
+
+Plan = list[Planned]  # The questions about one state.
 
 
 @dataclass(frozen=True)
 class Scores:
-    probabilities: list[list[list[float]]]  # By state, question and option.
+    answers: list[list[Answer]]  # By state and question.
     input_tokens: int
     cached_tokens: int
 
 
 class Scorer:
-    def __init__(
-        self, config: VllmConfig, tokenizer: Any, template: str | None, variables: dict[str, Any]
-    ) -> None:
-        if not hasattr(tokenizer, "get_chat_template"):
-            raise InputError("decisions need a Hugging Face tokenizer; pass --tokenizer-mode hf")
-        model, self._cache_config = config.model_config, config.cache_config
-        self._tokenizer, self._room = tokenizer, model.max_model_len - 1
+    def __init__(self, config: VllmConfig, chat: Chat) -> None:
+        self.methods = Catalog(config, chat)
+        self._tokenizer, self._room = chat.tokenizer, config.model_config.max_model_len - 1
         self._priors: LRUCache = LRUCache(_KEPT_PRIORS)
-        # With room for an adapter on the head, vLLM's prompt logprobs take other rows' adapters,
-        # and on a CPU stop the engine.
-        self._scores_paths = not spec.lora_adapts_head(config)
-        self.head = head = spec.resolved(model)
-        self.classes = (head and head["classes"]) or []
-        self.methods: dict[str, Method] = {}
-        self._no_text = "this model has a compact head; serve it with its full head"
-        if head and head["prompt"]:
-            classes = dict(zip(self.classes, head["token_ids"], strict=True))
-            self.methods["labels"] = ByFittedHead(tokenizer, head["prompt"], classes)
+        compact, cache = spec.resolved(config.model_config), config.cache_config
+        rows = compact["token_ids"] if compact else range(config.model_config.get_vocab_size())
+        self._probed = tuple(rows[:: 1 + len(rows) // MAX_LOGPROB_TOKEN_IDS])
+        self._reader = Reader(
+            block_size=cache.block_size if cache.enable_prefix_caching else None,
+            blocks=cache.num_gpu_blocks or 1,
+            resumes=tails.available(config),
+            # With room for an adapter on the head, vLLM's prompt logprobs take other rows'
+            # adapters, and on a CPU stop the engine.
+            scores_paths=not spec.lora_adapts_head(config),
+            classes={name: len(head.classes) for name, head in self.methods.heads.items()},
+        )
+
+    def start(self) -> Steps[None]:
+        """Check the fitted heads, and the engine's copying of blocks."""
+        yield from self.methods.check_heads()
+        if not self._reader.resumes:
             return
-        template = resolve_chat_template(tokenizer, template, None, model_config=model)
-        rows = (head["token_ids"], head["labels"]) if head else (None, None)
-        labels = option_labels(tokenizer, *rows)
-        self.methods["labels"] = ByLabels(tokenizer, template, variables, labels)
-        if head is None and model.logprobs_mode.endswith("logits"):
-            self._no_text = f"--logprobs-mode is {model.logprobs_mode}; drop that"
-        elif head is None:
-            self.methods["text"] = ByText(tokenizer, template, variables)
+        # New each time, so that no block holds it by chance.
+        text = self._tokenizer.encode(f"{uuid.uuid4()} is", add_special_tokens=False)
+        prompt = tuple(text[-min(_PROBE_TOKENS, self._room) :])
+        if len(prompt) < 2 or not (yield from resumes_soundly(prompt, self._probed)):
+            logger.warning(
+                "This engine does not copy cache blocks; decisions share whole ones only"
+            )
+            self._reader = replace(self._reader, resumes=False)
 
-    @property
-    def default_method(self) -> str:
-        return "text" if "text" in self.methods else "labels"
-
-    def plan(self, state: str, questions: Sequence[Question], method: str | None = None) -> Plan:
+    def plan(
+        self, state: str, questions: Sequence[Question], method: str | None = None, lora: Any = None
+    ) -> Plan:
         """Tokenize, and refuse what passes a limit as early as that shows."""
-        method = method or self.default_method
-        if method == "text" and method not in self.methods:
-            raise Refusal(f"the method text cannot work: {self._no_text}, or use labels", "method")
-        if method not in self.methods:
-            raise Refusal(f"method must be labels or text, not {method!r}", "method")
-        self._check_sizes(state, questions)
-        plan: Plan = []
+        plan = [Planned(self.methods.choose(q.name, method, lora), []) for q in questions]
+        self._check_sizes(state, questions, plan)
         total = 0
-        for question in questions:
-            plan.append([])
+        for question, (chosen, terms) in zip(questions, plan, strict=True):
             reads = set()
-            for term in self.methods[method].terms(state, question):
-                plan[-1].append(term)
-                prompt, tokens = term.continuation
+            for term in chosen.terms(state, question):
+                terms.append(term)
+                prompt, tokens, _ = term.continuation
                 if not prompt or not tokens:
                     raise Refusal("the state or an option has no tokens; give it some text")
                 # Options that differ only in their last token share a request.
                 if (id(prompt), tokens[:-1]) not in reads:
                     reads.add((id(prompt), tokens[:-1]))
-                    requests = 1 if self._scores_paths else len(tokens)
+                    requests = 1 if self._reader.scores_paths else len(tokens)
                     total += requests * self._fitting(len(prompt) + len(tokens) - 1)
                     _check_total(total)
         return plan
 
+    def crowds_the_cache(self, plan: Plan) -> bool:
+        """Whether a few such plans at once would evict the blocks that each goes on from."""
+        paths = sum(len(term.continuation.tokens) > 1 for each in plan for term in each.terms)
+        return self._reader.resumes and paths > self._reader.blocks // 4
+
     def score(
         self, plans: Sequence[Plan], lora: Any = None, salt: str | None = None
     ) -> Steps[Scores]:
-        terms = [term for plan in plans for question in plan for term in question]
+        terms = [term for plan in plans for question in plan for term in question.terms]
         # An entry holds its adapter, so no other adapter can take the same id.
         keys = {t.continuation: (_digest(t.continuation), id(lora), salt) for t in terms if t.prior}
         known = {c: self._priors[key][0] for c, key in keys.items() if key in self._priors}
         computed = 0
-        if starts := [read for plan in plans for read in self._starts(plan)]:
-            computed = sum(reading.computed_tokens for reading in (yield starts))
-        needed = {term.continuation for term in terms} - known.keys()
-        top = len(self.classes) or None
-        found, more = yield from log_probabilities(needed, top, self._scores_paths)
+        if starts := {prompt: read for plan in plans for prompt, read in self._starts(plan)}:
+            readings = yield list(dict.fromkeys(starts.values()))
+            computed = sum(reading.computed_tokens for reading in readings)
+        needed = [term.continuation for term in terms if term.continuation not in known]
+        found, more = yield from self._reader.log_probabilities(needed, starts)
         known |= found
-        probabilities = [[_softmax(question, known) for question in plan] for plan in plans]
+        answers = [[Answer(q.method.name, _softmax(q.terms, known)) for q in p] for p in plans]
         self._priors.update({key: (known[c], lora) for c, key in keys.items()})
-        tokens = sum(_input_tokens(question) for plan in plans for question in plan)
-        return Scores(probabilities, tokens, max(0, tokens - computed - more))
+        tokens = sum(_input_tokens(question.terms) for plan in plans for question in plan)
+        return Scores(answers, tokens, max(0, tokens - computed - more))
 
-    def _starts(self, plan: Plan) -> list[Read]:
-        asked = [term.continuation for question in plan for term in question if not term.prior]
-        prompts = {prompt for prompt, _ in asked}
-        alone = len(prompts) == 1 and all(len(tokens) == 1 for _, tokens in asked)
-        if alone or not self._cache_config.enable_prefix_caching:
-            return []
-        return shared_start(prompts, self._cache_config.block_size)
+    def _starts(self, plan: Plan) -> Iterator[tuple[Tokens, Read]]:
+        # A fitted head's prompt may have nothing in common with a chat's.
+        alike: defaultdict[tuple[str, Tokens], list[Continuation]] = defaultdict(list)
+        for method, terms in plan:
+            for term in terms:
+                if not term.prior:
+                    alike[method.name, term.continuation.prompt[:2]].append(term.continuation)
+        for asked in alike.values():
+            prompts = {continuation.prompt for continuation in asked}
+            alone = len(prompts) == 1 and all(len(each.tokens) == 1 for each in asked)
+            if not alone and (read := self._reader.shared_start(prompts)):
+                yield from ((prompt, read) for prompt in prompts)
 
-    def _check_sizes(self, state: str, questions: Sequence[Question]) -> None:
+    def _check_sizes(self, state: str, questions: Sequence[Question], plan: Plan) -> None:
         counts = [len(question.names) for question in questions]
-        if max(counts) > (most := max(MAX_OPTIONS, len(self.classes))):
-            raise Refusal(f"a question takes at most {most} options, not {max(counts)}", "options")
+        for count, (method, _) in zip(counts, plan, strict=True):
+            if count > (most := method.most_options):
+                raise Refusal(f"a question takes at most {most} options, not {count}", "options")
         if sum(counts) > MAX_TOTAL_OPTIONS:
             raise Refusal(
                 f"the questions have {sum(counts)} options in all, but the limit is "
@@ -161,15 +173,15 @@ def _check_total(tokens: int) -> None:
 
 
 def _digest(continuation: Continuation) -> bytes:
-    prompt, tokens = continuation
+    prompt, tokens, _ = continuation
     return hashlib.sha256(array("q", [len(prompt), *prompt, *tokens])).digest()
 
 
 def _input_tokens(terms: Iterable[Term]) -> int:
     """Count each prompt once, and the options' tokens that are read after it."""
     asked = [term.continuation for term in terms if not term.prior]
-    prompts = {id(prompt): len(prompt) for prompt, _ in asked}
-    return sum(prompts.values()) + sum(len(tokens) - 1 for _, tokens in asked)
+    prompts = {id(each.prompt): len(each.prompt) for each in asked}
+    return sum(prompts.values()) + sum(len(each.tokens) - 1 for each in asked)
 
 
 def _softmax(terms: Sequence[Term], known: dict[Continuation, float]) -> list[float]:

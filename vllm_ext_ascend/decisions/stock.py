@@ -1,6 +1,7 @@
 """Leave to vLLM 0.35's own routes what they can answer, so that loading ours changes nothing."""
 
 import json
+from collections.abc import Container
 from typing import Any
 
 from starlette.datastructures import State
@@ -14,14 +15,18 @@ _HANDLERS = {
 }
 
 
-def body_for_stock(state: State, path: str, body: bytes) -> bytes | None:
+def body_for_stock(state: State, path: str, body: bytes, heads: Container[str]) -> bytes | None:
     """Return the body to pass on, or None if the request is for this plugin's scorer."""
     handler = getattr(state, _HANDLERS.get(path, ""), None)
     if handler is None:
         return None
     try:
         request = json.loads(body)
-        if "method" in request or _too_many(request["questions"], handler.limits):
+        questions = request["questions"]
+        names = questions if isinstance(questions, dict) else [q.get("name") for q in questions]
+        if "method" in request or _too_many(questions, handler.limits):
+            return None
+        if any(name in heads for name in names):
             return None
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         return None  # Ours says what is wrong.

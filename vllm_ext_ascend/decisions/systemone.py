@@ -1,5 +1,6 @@
 """`POST /v1/systemone`: TypeSafe's contract, whose questions `Decider` takes too."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, model_validator
@@ -7,7 +8,13 @@ from pydantic import BaseModel, Field, model_validator
 from vllm_ext_ascend.decisions import questions
 from vllm_ext_ascend.decisions.fields import FEW_OPTIONS, Content, Salt, Strict, String, at_most
 from vllm_ext_ascend.decisions.prompt import paragraphs
-from vllm_ext_ascend.decisions.questions import MAX_LEVELS, MAX_QUESTIONS, MethodName, Question
+from vllm_ext_ascend.decisions.questions import (
+    MAX_LEVELS,
+    MAX_QUESTIONS,
+    Answer,
+    MethodName,
+    Question,
+)
 from vllm_ext_ascend.head.frame import as_text
 
 if TYPE_CHECKING:
@@ -84,9 +91,15 @@ Asked = dict[String, Annotated[Noul | Choice | Score, Field(discriminator="type"
 Questions = Annotated[Asked, Field(min_length=1), at_most(MAX_QUESTIONS, "questions")]
 
 
-def answers(asked: Asked, probabilities: list[list[float]]) -> dict[str, dict[str, Any]]:
-    pairs = zip(asked.items(), probabilities, strict=True)
-    return {name: question.answer(found) for (name, question), found in pairs}
+def named_questions(asked: Asked) -> list[Question]:
+    return [replace(question.question(), name=name) for name, question in asked.items()]
+
+
+def answers(asked: Asked, found: list[Answer]) -> dict[str, dict[str, Any]]:
+    return {
+        name: {**question.answer(probabilities), "method": method}
+        for (name, question), (method, probabilities) in zip(asked.items(), found, strict=True)
+    }
 
 
 class SystemOneRequest(Strict):
@@ -120,7 +133,7 @@ class SystemOneResponse(BaseModel):
 async def answer(request: SystemOneRequest, decisions: "Decisions") -> SystemOneResponse:
     decided = await decisions.decide(
         paragraphs(request.instructions or "", as_text(request.state)),
-        [asked.question() for asked in request.questions.values()],
+        named_questions(request.questions),
         request.method,
         request.model,
         request.cache_salt,
@@ -128,6 +141,6 @@ async def answer(request: SystemOneRequest, decisions: "Decisions") -> SystemOne
     )
     return SystemOneResponse(
         model=decided.model,
-        answers=answers(request.questions, decided.probabilities),
+        answers=answers(request.questions, decided.answers),
         usage={"input_tokens": decided.input_tokens, "output_tokens": len(request.questions)},
     )

@@ -25,7 +25,7 @@ def read_token_ids(
     if (version := metadata.get("format_version", FORMAT_VERSION)) not in versions:
         raise InputError(
             f"{path} has format_version {version}, but this release reads "
-            f"{' and '.join(versions)}; upgrade vllm-ext-ascend"
+            f"{', '.join(versions)}; upgrade vllm-ext-ascend"
         )
     if (recorded := metadata.get("vocab_size", str(vocab_size))) != str(vocab_size):
         raise InputError(

@@ -7,18 +7,7 @@ import torch
 from torch.nn import functional
 
 FOLDS = 10
-ERROR_RATE = 0.05
 _SHRINKAGES = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 100.0)
-_BINS = 10
-
-
-@dataclass(frozen=True)
-class Quality:
-    accuracy: float
-    calibration_error: float
-    # Answers of at least this probability are wrong at most ERROR_RATE of the time.
-    threshold: float | None
-    coverage: float
 
 
 @dataclass(frozen=True)
@@ -29,7 +18,8 @@ class Classifier:
     bias: torch.Tensor
     shrinkage: float
     temperature: float
-    held_out: Quality
+    held_out: torch.Tensor  # Each example's probabilities, from the folds without it.
+    loss: float  # Their log loss.
 
 
 def fit(features: torch.Tensor, targets: torch.Tensor) -> Classifier:
@@ -52,23 +42,9 @@ def fit(features: torch.Tensor, targets: torch.Tensor) -> Classifier:
     best = tried.index(min(tried))
     shrinkage, temperature = _SHRINKAGES[best], tried[best][1]
     ((weight, bias),) = _discriminants(features, targets, [shrinkage])
-    held_out = quality((scores[best] / temperature + prior).softmax(1), targets)
+    held_out = (scores[best] / temperature + prior).softmax(1)
     weight, bias = (weight / temperature).float(), (bias / temperature + prior).float()
-    return Classifier(weight, bias, shrinkage, temperature, held_out)
-
-
-def quality(probabilities: torch.Tensor, targets: torch.Tensor) -> Quality:
-    confidence, answers = probabilities.double().max(1)
-    right = (answers == targets).double()
-    bins = (confidence * _BINS).long().clamp(max=_BINS - 1)
-    gap = bins.bincount(right - confidence).abs().sum() / len(right)
-    confidence, order = confidence.sort(descending=True)
-    wrong = (1 - right[order]).cumsum(0)
-    # A threshold cannot part answers of equal confidence.
-    ends = confidence.unique_consecutive(return_counts=True)[1].cumsum(0)
-    kept = max(ends[wrong[ends - 1] <= ERROR_RATE * ends].tolist(), default=0)
-    threshold = confidence[kept - 1].item() if kept else None
-    return Quality(right.mean().item(), gap.item(), threshold, kept / len(right))
+    return Classifier(weight, bias, shrinkage, temperature, held_out, tried[best][0])
 
 
 def _discriminants(

@@ -1,6 +1,8 @@
 """Read labelled texts to fit a head on."""
 
+import random
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -51,6 +53,16 @@ def read_examples(
     examples = [distinct[key] for key in sorted(distinct)]
     _check_classes(path, examples)
     return examples
+
+
+def sample(examples: Sequence[Example], count: int, least: int) -> list[int]:
+    """Return the places of about `count` examples in the classes' shares, `least` of each."""
+    places, draw = defaultdict(list), random.Random(0)
+    for place, example in enumerate(examples):
+        places[example.label].append(place)
+    sizes = (max(least, round(count * len(some) / len(examples))) for some in places.values())
+    drawn = (draw.sample(s, min(n, len(s))) for s, n in zip(places.values(), sizes, strict=True))
+    return sorted(place for some in drawn for place in some)
 
 
 def _cell(record: Record, name: str) -> str:

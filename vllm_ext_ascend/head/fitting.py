@@ -1,4 +1,4 @@
-"""Train a compact head's rows on labelled examples."""
+"""Train a head's rows on labelled examples, with a model that Transformers runs."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,36 +7,44 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from vllm_ext_ascend.chat import checkpoint_marks
 from vllm_ext_ascend.errors import InputError, first_line
 from vllm_ext_ascend.files.hub import for_transformers, load_tokenizer, locate
-from vllm_ext_ascend.head import classifier
+from vllm_ext_ascend.head import wording
 from vllm_ext_ascend.head.examples import Example
 from vllm_ext_ascend.head.file import write_fitted_head
-from vllm_ext_ascend.head.frame import FittedPrompt
+from vllm_ext_ascend.head.fingerprint import Fingerprint, probes
 from vllm_ext_ascend.head.hidden_states import last_hidden_states
+from vllm_ext_ascend.head.selection import Fitted, encode_examples, fit_best
 from vllm_ext_ascend.kernels.ascend.chips import turn_jit_off
 
 
 def fit_head(
-    model: str, revision: str | None, examples: Sequence[Example], prompt: str, output: Path
-) -> classifier.Classifier:
+    model: str,
+    revision: str | None,
+    examples: Sequence[Example],
+    output: Path,
+    question: str | None = None,
+    prompt: str | None = None,
+) -> Fitted:
+    if prompt is None and question is None:
+        prompt = wording.TOPICS
+    wordings = [] if prompt is None else [wording.Wording(prompt, question)]
     folder = locate(model, revision)
-    frame = FittedPrompt(load_tokenizer(folder), prompt)
-    config = _load(AutoConfig, str(folder), None).get_text_config()
-    prompts = [frame.encode(example.text) for example in examples]
-    room = getattr(config, "max_position_embeddings", None)
-    for example, ids in zip(examples, prompts, strict=True):
-        if room and len(ids) >= room:
-            raise InputError(
-                f"{example.place}, gives a prompt of {len(ids)} tokens, but the model has room "
-                f"for {room - 1}; shorten it"
-            )
-    features = last_hidden_states(_load_model(model, revision), prompts)
-    if not features.isfinite().all():
-        raise InputError(f"{model} gives hidden states that are not finite; restore the checkpoint")
-    numbers = {name: number for number, name in enumerate(sorted({e.label for e in examples}))}
-    fitted = classifier.fit(features, torch.tensor([numbers[e.label] for e in examples]))
-    write_fitted_head(output, fitted.weight, fitted.bias, list(numbers), prompt, config.vocab_size)
+    tokenizer, config = load_tokenizer(folder), _load(AutoConfig, str(folder), None)
+    text = config.get_text_config()
+    # Without a template, vLLM is asked for the chat. The probes alone are not worth that wait.
+    marks = checkpoint_marks(folder, tokenizer) if tokenizer.chat_template or not wordings else None
+    wordings = wordings or wording.candidates(tokenizer, question or "", marks)
+    context = getattr(text, "max_position_embeddings", None)
+    prompts = encode_examples(tokenizer, wordings, examples, context)
+    network = _load_model(model, revision)
+    fitted = fit_best(prompts, examples, lambda some: last_hidden_states(network, some))
+    probed = probes(tokenizer, marks)
+    states = last_hidden_states(network, probed)[:, : Fingerprint.WIDTH]
+    fingerprint = Fingerprint(probed, states, hasattr(config, "quantization_config"))
+    rows = fitted.classifier.weight, fitted.classifier.bias
+    write_fitted_head(output, *rows, fitted.classes, fitted.wording, fingerprint, text.vocab_size)
     return fitted
 
 

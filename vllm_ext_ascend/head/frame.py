@@ -4,10 +4,8 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from vllm_ext_ascend.errors import InputError
+from vllm_ext_ascend.chat import Piece
 from vllm_ext_ascend.files.tokens import spell_out
-
-SLOT = "{text}"
 
 
 def as_text(content: Any) -> str:
@@ -24,11 +22,13 @@ def control_tokens(tokenizer: Any) -> set[int]:
 class Frame:
     """What stands before and after the text. Only these may hold control tokens."""
 
-    def __init__(self, tokenizer: Any, before: str, after: str) -> None:
-        self._tokenizer, self._before, self._after = tokenizer, before, after
+    def __init__(self, tokenizer: Any, before: Piece, after: Piece) -> None:
+        self._tokenizer = tokenizer
+        self._before, self._lead = (before, []) if isinstance(before, str) else ("", before)
+        self._after, self._trail = (after, []) if isinstance(after, str) else ("", after)
         self._controls = control_tokens(tokenizer)
-        self._own_before = len(self._control_places(self._encode(before)))
-        self._own_after = len(self._control_places(self._encode(after)))
+        self._own_before = len(self._control_places(self._encode(self._before)))
+        self._own_after = len(self._control_places(self._encode(self._after)))
 
     def encode(self, text: str) -> list[int]:
         """Tokenize the prompt whole, then spell out each control token that came from `text`."""
@@ -38,24 +38,10 @@ class Frame:
         if theirs:
             span = slice(theirs[0], theirs[-1] + 1)
             ids[span] = spell_out(self._tokenizer, ids[span], self._controls)
-        return ids
+        return self._lead + ids + self._trail
 
     def _encode(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=False)
 
     def _control_places(self, ids: Sequence[int]) -> list[int]:
         return [place for place, token in enumerate(ids) if token in self._controls]
-
-
-class FittedPrompt(Frame):
-    """A fitted head's prompt, which must give the same tokens in fitting and in serving."""
-
-    def __init__(self, tokenizer: Any, prompt: str) -> None:
-        if prompt.count(SLOT) != 1:
-            raise InputError(f"the prompt {prompt!r} must hold {SLOT} once, where the text goes")
-        super().__init__(tokenizer, *prompt.split(SLOT))
-        self._start = [token for token in tokenizer.encode("a") if token == tokenizer.bos_token_id]
-
-    def encode(self, text: str) -> list[int]:
-        ids = super().encode(text.strip())
-        return ids if ids[:1] == self._start else self._start + ids

@@ -29,7 +29,9 @@ def last_hidden_states(model: Any, prompts: Sequence[Sequence[int]]) -> torch.Te
     """Return one float32 row a prompt. The model loses its output layer."""
     model.set_output_embeddings(tap := _Tap(model.get_output_embeddings()))
     rows: dict[int, torch.Tensor] = {}
-    with tqdm(total=len(prompts), desc="Reading", unit="example", disable=None) as progress:
+    with tqdm(
+        total=len(prompts), desc="Reading", unit="prompt", disable=None, leave=False
+    ) as progress:
         for batch in _batches(prompts):
             # No token attends to padding on its right, so there is no mask.
             ids = pad_sequence([torch.tensor(prompts[i]) for i in batch], batch_first=True)

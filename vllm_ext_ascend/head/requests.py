@@ -1,14 +1,63 @@
-"""Refuse requests that a compact head would answer with NaN or with nonsense."""
+"""Refuse requests that a compact or fitted head would answer with NaN or with nonsense."""
 
+from collections.abc import Callable, Set
+from typing import Any
+
+from vllm.config import ModelConfig
 from vllm.exceptions import VLLMValidationError
-from vllm.sampling_params import SamplingParams
+from vllm.sampling_params import BeamSearchParams, SamplingParams
 
-from vllm_ext_ascend.head.spec import HeadSpec
+from vllm_ext_ascend.head import spec
+
+# The key of `SamplingParams.extra_args` that names a head beside the output layer.
+HEAD_ARGUMENT = "ext_ascend_head"
+# No setting can give a head this name. Its scores are a zero and then the hidden state itself.
+HIDDEN_STATE = ""
+_NAMING = ("allowed_token_ids", "logprob_token_ids", "logit_bias", "trace_decode_token_ids")
 
 
-def check_request(params: SamplingParams, head: HeadSpec) -> None:
-    labels = set(head["token_ids"])
-    for name in ("allowed_token_ids", "logprob_token_ids", "logit_bias", "trace_decode_token_ids"):
+def named_head(params: SamplingParams | None) -> Any:
+    return ((params and params.extra_args) or {}).get(HEAD_ARGUMENT)
+
+
+def check_request(params: SamplingParams, model: ModelConfig) -> None:
+    heads = spec.beside(model)
+    if heads is not None and (name := named_head(params)) is not None:
+        rows = {known: head["classes"] for known, head in heads.items()}
+        rows[HIDDEN_STATE] = spec.width_of(model) + 1
+        if not isinstance(name, str) or name not in rows or params.max_tokens != 1:
+            raise VLLMValidationError(
+                f"{HEAD_ARGUMENT} is for the decision routes; drop it", parameter=HEAD_ARGUMENT
+            )
+        _check_tokens(params, set(range(rows[name])))
+    elif head := spec.resolved(model):
+        _check_tokens(params, set(head["token_ids"]))
+        _refuse_text(params)
+
+
+def before_reply(original: Callable[..., None], serving: Any, *args: Any, **kwargs: Any) -> None:
+    """The engine checks a streamed request only after the reply has begun with 200."""
+    params = kwargs.get("params")
+    if isinstance(params, SamplingParams):
+        check_request(params, serving.model_config)
+    elif isinstance(params, BeamSearchParams) and spec.resolved(serving.model_config):
+        _refuse_text(params)
+    original(serving, *args, **kwargs)
+
+
+def _refuse_text(params: SamplingParams | BeamSearchParams) -> None:
+    """One token is a decision among the labels, and so is a request that names its tokens."""
+    if params.max_tokens != 1 and not any(getattr(params, name, None) for name in _NAMING):
+        raise VLLMValidationError(
+            "this model has a compact head, which scores only its labels and cannot write text; "
+            'serve it with its full head, with fitted heads under "heads", or ask for one label '
+            "with max_tokens 1",
+            parameter="max_tokens",
+        )
+
+
+def _check_tokens(params: SamplingParams, labels: Set[int]) -> None:
+    for name in _NAMING:
         if outside := set(getattr(params, name, None) or ()) - labels:
             raise _refusal(name, f"names token {min(outside)}, which is not a label")
     for name in ("prompt_logprobs", "structured_outputs", "thinking_token_budget"):

@@ -1,28 +1,34 @@
 """Turn the head settings into token ids once, in the front end, for every process to read."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypedDict
 
 from vllm.config import ModelConfig, VllmConfig
+from vllm.sampling_params import MAX_LOGPROB_TOKEN_IDS
 from vllm.tokenizers import cached_tokenizer_from_config
 
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.files.token_ids import check_token_ids
-from vllm_ext_ascend.head.file import read_head
+from vllm_ext_ascend.head.file import HeadFile, read_head
 from vllm_ext_ascend.head.labels import label_tokens
 from vllm_ext_ascend.logs import logger
 from vllm_ext_ascend.settings import KEY, Settings
 
 # Kept in hf_config, which reaches every worker and is part of the compile cache's key.
-_ATTRIBUTE = "ext_ascend_head"
+_ATTRIBUTE, _BESIDE = "ext_ascend_head", "ext_ascend_heads"
 
 
 class HeadSpec(TypedDict):
     token_ids: list[int]
     labels: list[str] | None  # A published head file records none.
     file: str | None
-    classes: list[str] | None  # Only a fitted head has classes and a prompt.
-    prompt: str | None
+    classes: list[str] | None  # Only a fitted head has classes.
+
+
+class BesideSpec(TypedDict):
+    file: str
+    classes: int
 
 
 def lora_adapts_head(config: VllmConfig) -> bool:
@@ -34,14 +40,67 @@ def resolved(model: ModelConfig) -> HeadSpec | None:
     return getattr(model.hf_config, _ATTRIBUTE, None)
 
 
+def beside(model: ModelConfig) -> dict[str, BesideSpec] | None:
+    """Return the heads beside the output layer, or None if workers read no hidden state."""
+    return getattr(model.hf_config, _BESIDE, None)
+
+
+def read_for(model: ModelConfig, path: str | Path) -> HeadFile:
+    return read_head(Path(path), model.get_vocab_size(), width_of(model))
+
+
+def width_of(model: ModelConfig) -> int:
+    # OPT projects its hidden state to another width before the head.
+    return getattr(model.hf_text_config, "word_embed_proj_dim", None) or model.get_hidden_size()
+
+
 def resolve(config: VllmConfig, settings: Settings) -> None:
-    if not settings.compact_head:
-        return
+    if settings.compact_head:
+        _resolve_compact(config, settings)
+    if settings.heads is not None:
+        _resolve_beside(config, settings.heads)
+
+
+def _resolve_beside(config: VllmConfig, files: Mapping[str, Path]) -> None:
+    model, parallel = config.model_config, config.parallel_config
+    if model.runner_type != "generate":
+        raise InputError(f"{KEY}.heads needs a generative model; drop it or pass --runner generate")
+    if parallel.enable_batch_sharded_sampling:
+        raise InputError("a fitted head is not sharded; drop --enable-batch-sharded-sampling")
+    launched = parallel.distributed_executor_backend == "external_launcher"
+    if launched and parallel.pipeline_parallel_size > 1:
+        raise InputError("a fitted head needs another executor than external_launcher's pipeline")
+    heads = {}
+    for name, path in files.items():
+        if (classes := read_for(model, path).classes) is None:
+            raise InputError(
+                f"{KEY}.heads.{name} names {path}, which holds the model's own rows; "
+                'give a file from `vllm-ext-ascend head --fit`, or set it as "head"'
+            )
+        heads[name] = BesideSpec(file=str(path), classes=len(classes))
+        if len(classes) > MAX_LOGPROB_TOKEN_IDS:
+            _allow_logprobs(model, len(classes))
+    carriers = max([MAX_LOGPROB_TOKEN_IDS, *(head["classes"] for head in heads.values())])
+    if min(getattr(model, "masked_token_ids", None) or [carriers]) < carriers:  # From vLLM 0.35.
+        raise InputError(f"fitted heads use the token ids below {carriers}; do not mask those")
+    setattr(model.hf_config, _BESIDE, heads)
+
+
+def _allow_logprobs(model: ModelConfig, classes: int) -> None:
+    """A request can name only so many tokens, so more classes come as its top logprobs."""
+    if model.max_logprobs != -1:
+        model.max_logprobs = max(model.max_logprobs, classes)
+
+
+def _resolve_compact(config: VllmConfig, settings: Settings) -> None:
     _check_engine(config)
     model = config.model_config
     tokenizer = cached_tokenizer_from_config(model)
     if settings.head:
-        spec = _from_file(settings.head, model, tokenizer)
+        file = read_for(model, settings.head)
+        spec = _from_file(file, settings.head, model, tokenizer)
+        if file.fingerprint:  # Which is checked against hidden states.
+            _resolve_beside(config, {})
     elif tokenizer is None:
         raise InputError(f"{KEY}.labels needs a tokenizer; drop --skip-tokenizer-init")
     else:
@@ -51,26 +110,21 @@ def resolve(config: VllmConfig, settings: Settings) -> None:
             labels=list(tokens),
             file=None,
             classes=None,
-            prompt=None,
         )
         fix = "use the model's own tokenizer"
         check_token_ids(f"{KEY}.labels", spec["token_ids"], model.get_vocab_size(), fix)
     setattr(model.hf_config, _ATTRIBUTE, spec)
-    if spec["classes"] and model.max_logprobs != -1:
-        # A request can name only so many tokens, so more classes come as its top logprobs.
-        model.max_logprobs = max(model.max_logprobs, len(spec["classes"]))
+    if spec["classes"]:
+        _allow_logprobs(model, len(spec["classes"]))
     logger.warning(
-        "This model has a compact head, which scores only %d %s: it makes decisions, but chat and "
-        "completions will return gibberish. To chat, serve it without --choice or a head setting.",
+        "This model has a compact head, which scores only %d %s: it makes decisions, but refuses "
+        "to chat. To chat, serve it without --choice or a head setting.",
         len(spec["token_ids"]),
         "classes" if spec["classes"] else "labels",
     )
 
 
-def _from_file(path: Path, model: ModelConfig, tokenizer: Any) -> HeadSpec:
-    # OPT projects its hidden state to another width before the head.
-    width = getattr(model.hf_text_config, "word_embed_proj_dim", None) or model.get_hidden_size()
-    file = read_head(path, model.get_vocab_size(), width)
+def _from_file(file: HeadFile, path: Path, model: ModelConfig, tokenizer: Any) -> HeadSpec:
     if not file.classes and not file.weight.to(model.dtype).isfinite().all():
         raise InputError(f"{path}: weight is not finite in {model.dtype}; pass a wider --dtype")
     if file.labels and tokenizer is not None:
@@ -85,7 +139,6 @@ def _from_file(path: Path, model: ModelConfig, tokenizer: Any) -> HeadSpec:
         labels=file.labels,
         file=str(path),
         classes=file.classes,
-        prompt=file.prompt,
     )
 
 

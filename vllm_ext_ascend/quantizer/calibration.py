@@ -10,6 +10,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from tqdm import tqdm
 
+from vllm_ext_ascend.chat import checkpoint_marks
 from vllm_ext_ascend.errors import InputError, first_line
 from vllm_ext_ascend.files import hub
 from vllm_ext_ascend.kernels.ascend.chips import turn_jit_off
@@ -19,7 +20,7 @@ from vllm_ext_ascend.quantizer.layerwise import Layerwise
 from vllm_ext_ascend.quantizer.plan import Target
 from vllm_ext_ascend.quantizer.recipe import Calibration
 from vllm_ext_ascend.quantizer.source import Source
-from vllm_ext_ascend.quantizer.windows import WINDOW, spread_windows
+from vllm_ext_ascend.quantizer.windows import CHAT_MESSAGES, WINDOW, spread_windows
 from vllm_ext_ascend.weights.weight import QuantizedWeight
 
 # The Hessian entries of the experts that are rounded together, in one loop over their columns.
@@ -47,7 +48,8 @@ class Calibrated:
         turn_jit_off(device)
         tokenizer = hub.load_tokenizer(source.folder)
         length = min(WINDOW, getattr(source.family.text, "max_position_embeddings", WINDOW))
-        windows = spread_windows(calibration.corpus, tokenizer, calibration.tokens, length)
+        marks = checkpoint_marks(source.folder, tokenizer, CHAT_MESSAGES)
+        windows = spread_windows(calibration.corpus, tokenizer, calibration.tokens, length, marks)
         model = Layerwise(source, source.family, windows, device)
         progress = tqdm(model, f"Calibrating on {device}", len(model.layers), unit="layer")
         for number, matrices in enumerate(progress):

@@ -2,10 +2,9 @@
 
 import itertools
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-import jinja2
 from tqdm import tqdm
 
 from vllm_ext_ascend.errors import InputError
@@ -15,7 +14,7 @@ from vllm_ext_ascend.quantizer.sampling import draw
 WINDOW = 512
 # Characters drawn for each token that is wanted. That is many times enough, for an even spread.
 _SPREAD = 80
-_SLOT = "\ue000"
+CHAT_MESSAGES = 3  # And a reply.
 
 
 def first_windows(
@@ -50,29 +49,29 @@ def drawn_windows(corpus: Corpus, tokenizer: Any, tokens: int, length: int) -> l
 
 
 def spread_windows(
-    corpus: Corpus, tokenizer: Any, tokens: int, length: int = WINDOW
+    corpus: Corpus,
+    tokenizer: Any,
+    tokens: int,
+    length: int = WINDOW,
+    marks: Sequence[list[int]] | None = None,
 ) -> list[list[int]]:
-    """Return about `tokens` tokens, as evenly spaced windows. Each fourth is a conversation."""
+    """Return about `tokens` tokens, as evenly spaced windows.
+
+    Given the `marks` around a chat's messages, each fourth window is a conversation.
+    """
     length = min(length, tokens)
     windows = drawn_windows(corpus, tokenizer, tokens - tokens % length, length)
-    if tokenizer.chat_template:
-        windows[3::4] = [_as_chat(window, tokenizer) for window in windows[3::4]]
+    if marks:
+        windows[3::4] = [_as_chat(window, marks) for window in windows[3::4]]
     return windows
 
 
-def _as_chat(window: list[int], tokenizer: Any) -> list[int]:
+def _as_chat(window: list[int], marks: Sequence[list[int]]) -> list[int]:
     """Deal a window's tokens out as a conversation, so that the template's are calibrated too."""
-    turns = [{"role": role, "content": _SLOT} for role in ("user", "assistant") * 2]
-    try:
-        frames = tokenizer.apply_chat_template(turns, tokenize=False).split(_SLOT)
-    except (jinja2.TemplateError, TypeError, ValueError):  # It wants more than text, or a name.
-        return window
-    marks = [tokenizer.encode(frame, add_special_tokens=False) for frame in frames]
     room = len(window) - sum(map(len, marks))
-    if len(marks) != len(turns) + 1 or room < len(window) // 4:
+    if room < len(window) // 4:
         return window
-    text = iter(window[-room:])
-    ids = marks[0]
-    for mark, size in zip(marks[1:], (room // 8, room // 4, room // 8, room), strict=True):
-        ids += [*itertools.islice(text, size), *mark]
+    text, ids = iter(window[-room:]), []
+    for mark, size in zip(marks, (room // 8, room // 4, room // 8, room), strict=True):
+        ids += [*mark, *itertools.islice(text, size)]
     return ids

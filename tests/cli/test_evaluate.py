@@ -1,0 +1,62 @@
+import json
+import os
+import random
+import sys
+import tempfile
+
+import pytest
+import torch
+
+from tests.server.expected import by_text
+from tests.support.engine import engines, in_process, never_compile
+from vllm_ext_ascend.cli import main
+
+ROWS = [("ab"[n % 2] * (1 + n // 2) + end * 12, end) for end in "xy" for n in range(10)]
+SMALL = ["--max-model-len=256", "--max-num-batched-tokens=256", "--kv-cache-memory-bytes=67108864"]
+
+
+def evaluate(*words):
+    never_compile()
+    with tempfile.TemporaryFile("w+") as output:
+        os.dup2(output.fileno(), 1)
+        assert main(["evaluate", *map(str, words), *SMALL]) == 0
+        sys.stdout.flush()
+        output.seek(0)
+        return output.read()
+
+
+def save(path, rows):
+    path.write_text("text,label\n" + "".join(f"{text},{label}\n" for text, label in rows))
+    return path
+
+
+@pytest.mark.parametrize("on", engines("cpu", "cuda", "npu"))
+def test_a_task_that_only_a_head_learns(tiny, tmp_path, on):
+    # The classes' names say nothing, but their texts differ.
+    names = {"x": "first", "y": "second"}
+    file = save(tmp_path / "a.csv", [(text, names[end]) for text, end in ROWS])
+    words = tiny("llama"), file, "--question", "End?", "--json", "--dtype", "float32"
+    result = json.loads(in_process(evaluate, *words, on=on))
+    found = torch.tensor([by_text(tiny("llama"), t, "End?", names.values()) for t, _ in ROWS])
+    right = (found.argmax(1) == torch.arange(20) // 10).float().mean().item()
+    assert result["methods"]["text"]["accuracy"] == pytest.approx(right)
+    assert result["methods"]["head"]["accuracy"] == 1
+    assert (result["chance"]["accuracy"], result["best"]) == (0.5, "head")
+    assert list(result["methods"]) == ["text", "labels", "head"]
+    assert result["verdict"].startswith("Use a fitted head")
+
+
+def test_labels_at_random_on_ascend(tiny, tmp_path):
+    labels = random.Random(0).sample(["yes", "no"] * 4, 8)
+    file = save(tmp_path / "a.csv", zip("abcdefgh", labels, strict=True))
+    words = tiny("llama"), file, "--question", "Is it?", "--dtype", "float16", "--max-num-seqs", 8
+    lines = in_process(evaluate, *words, "--gpu-memory-utilization", 0.3, on="A2").splitlines()
+    assert [line.split()[0] for line in lines[-6:-2]] == ["text", "labels", "head", "chance"]
+    assert not any("cannot run" in line for line in lines)
+    assert lines[-1] == "No method beats chance on these 8 examples."
+
+
+def test_bad_input_is_refused_before_an_engine_starts(cli, tmp_path):
+    words = "evaluate", "./no-model", save(tmp_path / "a.csv", ROWS[:10]), "--question", "End?"
+    assert "1 distinct labels" in cli(*words, fails=True)
+    assert "--samples is 0" in cli(*words, "--samples", 0, fails=True)

@@ -11,8 +11,8 @@ import os
 import pickle
 import tempfile
 import traceback
-from unittest import mock
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch

@@ -46,9 +46,9 @@ def _is_310p() -> bool:
     """Its cache is in a private format, whose blocks vllm-ascend's V1 runner copies as views."""
     if current_platform.device_type != "npu":
         return False
-    from vllm_ext_ascend.kernels.ascend.chips import chip
+    from vllm_ascend.device.device_config import is_310p  # By its build, so no device is opened.
 
-    return chip() == "310P"
+    return is_310p()
 
 
 def note_copying(original: Callable[..., Any], manager: Any) -> Any:

@@ -19,11 +19,11 @@ from tests.support.heads import DEFAULT_LABELS, ids_of, save_published_head
 LABELS = {"hf_overrides": {"ext_ascend": {"labels": True}}}
 
 
-def decode_and_list_tables(llm):
+def decode_and_list_tables(llm, label):
     obey_graph_rules(llm)
     ranks = llm.apply_model(resident_tensors)
     tables = {n for r in ranks for n, (_, shape) in r.items() if shape[:1] in [(320,), (160,)]}
-    return decode(llm), tables
+    return decode(llm, label=label), tables
 
 
 @pytest.mark.parametrize(
@@ -39,7 +39,13 @@ def decode_and_list_tables(llm):
 )
 def test_labels(llama, on, options):
     decoded, tables = run_engine(
-        decode_and_list_tables, llama, on=on, env=EXACT, **LABELS, **options
+        decode_and_list_tables,
+        llama,
+        ids_of(DEFAULT_LABELS)[0],
+        on=on,
+        env=EXACT,
+        **LABELS,
+        **options,
     )
     model = oracle.transformers_model(llama)
     assert_decodes_like(decoded, model, TOLERANCE["float16"], ids_of(DEFAULT_LABELS))
@@ -54,7 +60,7 @@ def test_a_head_file_replaces_an_untied_head(tiny, tmp_path, on, options):
     folder, ids = tiny("untied_llama", quantized=True), [299, 7, 150]
     rows = torch.randn(3, 128, generator=torch.Generator().manual_seed(0)).bfloat16() / 8
     env = EXACT | {"JEV_LINEAR_HEAD": save_published_head(tmp_path / "head.safetensors", rows, ids)}
-    decoded, tables = run_engine(decode_and_list_tables, folder, on=on, env=env, **options)
+    decoded, tables = run_engine(decode_and_list_tables, folder, ids[0], on=on, env=env, **options)
     model = oracle.transformers_model(folder)
     model.lm_head.weight.data[ids] = rows.float()
     assert_decodes_like(decoded, model, TOLERANCE["float16"], ids)

@@ -38,6 +38,7 @@ def test_doctor_can_capture_a_graph(double, monkeypatch):
     monkeypatch.setattr(survey, "survey", capture)
     monkeypatch.setattr(_versions, "installed", dict)
     assert main(["doctor"]) == 0
+    assert double.npu.config.allow_internal_format, "or it would time W8A8 without NZ"
 
 
 def test_fitting_a_head(double, tiny, tmp_path):

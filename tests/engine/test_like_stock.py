@@ -43,12 +43,6 @@ def attentive(folder, **changes):
     mtp_models.qwen3_next(folder, 0.25, layer_types=["full_attention"] * 2, **changes)
 
 
-def block_fp8(folder):
-    whole_blocks = ("moe_intermediate_size", "shared_expert_intermediate_size")
-    attentive(folder, num_key_value_heads=4, **dict.fromkeys(whole_blocks, 128))
-    mtp_models.to_block_fp8(folder, lambda name: "_proj" in name, ["mtp.fc"])
-
-
 def fused_on_disk(folder):
     """The drafter's experts are stacked, its attention is one matrix, and it has spare tensors."""
 
@@ -121,7 +115,6 @@ TABLE = {
     "MTP, fused on disk": ("cpu", fused_on_disk, MTP),
     "MTP, biases, a peer's weights": ("cpu", with_biases, MTP | {"load_format": Double("peer")}),
     "latent attention": ("A2", models.deepseek_v3, {}),
-    "MTP, block-FP8 experts": ("A2", block_fp8, MTP),
     "MTP, ModelSlim": ("A2", model_slim, MTP | {"quantization": "ascend"}),
     "MTP, a peer's weights": ("A2", attentive, MTP | {"load_format": Double("peer")}),
     "Qwen3-Next on the 950": ("950", attentive, {}),

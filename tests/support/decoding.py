@@ -16,12 +16,18 @@ class Decoded:
     activity: dict | None  # What the double saw on the first rank meanwhile.
 
 
-def decode(llm, prompts=PROMPTS, steps=4, **options):
+def decode(llm, prompts=PROMPTS, steps=4, label=None, **options):
+    """A compact head writes several tokens only for a request that names a `label`."""
     from vllm import SamplingParams
 
     vocab = llm.model_config.get_vocab_size()
     params = SamplingParams(
-        max_tokens=steps, temperature=0, logprobs=vocab, ignore_eos=True, detokenize=False
+        max_tokens=steps,
+        temperature=0,
+        logprobs=vocab,
+        ignore_eos=True,
+        detokenize=False,
+        logit_bias=None if label is None else {label: 0.0},
     )
     at_start = llm.collective_rpc(ascend.activity)[0]
     inputs = [{"prompt_token_ids": prompt} for prompt in prompts]

@@ -106,6 +106,7 @@ class NpuDouble(types.ModuleType):
         self.faulty, self.fault = set(), None  # Operators that would fault, and the first that did.
         self.jit = chip == "310P"  # Whether operators are compiled as they are called.
         self.npu = types.SimpleNamespace(
+            config=types.SimpleNamespace(allow_internal_format=False),
             get_soc_version=lambda: SOC_VERSIONS[chip],
             set_compile_mode=lambda jit_compile=False: setattr(self, "jit", jit_compile),
         )

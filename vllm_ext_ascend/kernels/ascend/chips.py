@@ -24,7 +24,9 @@ def chip() -> str:
 def allow_nz(device: torch.device) -> None:
     """Do as vllm-ascend's runner does. Otherwise a cast to NZ leaves a tensor as it is."""
     if device.type == DEVICE_TYPE:
-        torch.get_device_module(device).config.allow_internal_format = True
+        import torch_npu
+
+        torch_npu.npu.config.allow_internal_format = True
 
 
 def turn_jit_off(device: torch.device) -> None:

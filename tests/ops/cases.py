@@ -28,6 +28,7 @@ def assert_product(result, x, matrix, bias, slack=0):
     assert (result.dtype, result.shape) == (x.dtype, expected.shape)
     # Rounding the weights and the result to the dtype, and summing in float32.
     spread = (x.double().square() @ matrix.square().T).sqrt() + expected.abs()
+    spread = spread.clamp(min=torch.finfo(x.dtype).tiny)  # Subnormal results have a fixed step.
     assert (
         (result - expected).abs() <= (2 * torch.finfo(x.dtype).eps + 1e-5 + slack) * spread
     ).all()

@@ -16,8 +16,8 @@ setup(
     python_requires=">=3.10",
     packages=find_packages(include=["vllm_ext_ascend*"]),
     package_data={
-        "vllm_ext_ascend": ["py.typed", "patches/*.diff"],
-        "": ["csrc/*"],
+        "vllm_ext_ascend": ["py.typed"],
+        "": ["csrc/*", "patches/*.diff"],
     },
     # Unpinned: the engine decides these versions, and they differ between Ascend and CUDA.
     install_requires=[

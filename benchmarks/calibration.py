@@ -18,7 +18,7 @@ from safetensors.torch import load_file
 
 from benchmarks.timing import describe, print_table
 from vllm_ext_ascend.chat import Chat
-from vllm_ext_ascend.files.corpus import Corpus
+from vllm_ext_ascend.corpora.corpus import Corpus
 from vllm_ext_ascend.quantizer.comparison import Distance
 from vllm_ext_ascend.quantizer.convert import quantize
 from vllm_ext_ascend.quantizer.recipe import Calibration

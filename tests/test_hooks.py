@@ -4,14 +4,14 @@ import ast
 import pkgutil
 from pathlib import Path
 
-from vllm_ext_ascend import hooks
+from vllm_ext_ascend.plugin import hooks
 
-PACKAGE = Path(hooks.__file__).parent
+PACKAGE = Path(hooks.__file__).parents[1]
 
 
 def patched_names(tree):
     for call in (node for node in ast.walk(tree) if isinstance(node, ast.Call)):
-        function = ast.unparse(call.func).removeprefix("compat.")
+        function = ast.unparse(call.func).removeprefix("versions.")
         if function == "wrap":
             yield ast.unparse(call.args[1]).strip("'")
         elif function == "rebound":

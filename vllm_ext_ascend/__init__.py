@@ -15,10 +15,10 @@ _HOMES = {
 
 def register() -> None:
     """Add the plugin to vLLM. Every vLLM process calls this, possibly more than once."""
-    from vllm_ext_ascend import compat
+    from vllm_ext_ascend.plugin import versions
 
-    module = "hooks" if compat.vllm_line() in compat.SUPPORTED else "unsupported"
-    import_module(f"{__name__}.{module}").install()
+    module = "hooks" if versions.vllm_line() in versions.SUPPORTED else "unsupported"
+    import_module(f"{__name__}.plugin.{module}").install()
 
 
 def __getattr__(name: str) -> Any:
@@ -29,5 +29,5 @@ def __getattr__(name: str) -> Any:
 
 after_import(
     "transformers.quantizers.auto",
-    lambda _: import_module(f"{__name__}.layers.transformers_quantizer"),
+    lambda _: import_module(f"{__name__}.transformers.quantizer"),
 )

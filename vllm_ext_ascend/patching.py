@@ -1,17 +1,17 @@
 """Change vLLM's modules as they are imported, so that no process imports one for our sake."""
 
+import contextlib
 import functools
+import inspect
 import pkgutil
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
-
-from vllm_ext_ascend.compat import wrap
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,41 @@ class Hook:
         wrapper = functools.cache(lambda: pkgutil.resolve_name(f"{__package__}.{self.wrapper}"))
         owner = functools.reduce(getattr, path, module)
         wrap(owner, name, wrapper() if self.traced else lambda *a, **k: wrapper()(*a, **k))
+
+
+def wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
+    """Pass calls of `owner.name` through `wrapper`, which takes the original first."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    setattr(owner, name, wrapped)
+
+
+@contextlib.contextmanager
+def rebound(module: ModuleType, **replacements: object) -> Iterator[None]:
+    """Make an upstream constructor build other classes, since it takes none as arguments."""
+    if gone := [name for name in replacements if not hasattr(module, name)]:
+        raise RuntimeError(f"{module.__name__} no longer has {gone[0]}; reinstall vLLM")
+    originals = {name: getattr(module, name) for name in replacements}
+    vars(module).update(replacements)
+    try:
+        yield
+    finally:
+        vars(module).update(originals)
+
+
+def overriding(layer: type, **fixed: object) -> Callable[..., Any]:
+    """Return a constructor of `layer` in which `fixed` wins, however the caller passes them."""
+    signature = inspect.signature(vars(layer)["__init__"])
+
+    def build(*args: Any, **kwargs: Any) -> Any:
+        _, *given = signature.bind(None, *args, **kwargs).arguments.items()
+        return layer(**dict(given) | fixed)
+
+    return build
 
 
 def after_import(name: str, action: Callable[[ModuleType], object]) -> None:

@@ -12,8 +12,8 @@ import torch
 from tests.support import float_layouts, layouts, models, wemm
 from tests.support.layouts import Spec
 from vllm_ext_ascend.cli import _detect
-from vllm_ext_ascend.cli._stock_kernels import Device
 from vllm_ext_ascend.files.shards import Checkpoint
+from vllm_ext_ascend.plugin.stock_kernels import Device
 
 CT = "compressed-tensors"
 OURS = ["--quantization", "ext_ascend"]

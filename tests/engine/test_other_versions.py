@@ -8,9 +8,9 @@ from tests.support.engine import EngineError, in_process, next_logits, run_engin
 
 def as_another_version(folder, options):
     import vllm_ext_ascend
-    from vllm_ext_ascend import compat
+    from vllm_ext_ascend.plugin import versions
 
-    compat.vllm_line = lambda: "0.33"
+    versions.vllm_line = lambda: "0.33"
     vllm_ext_ascend.register()
     return with_engine(next_logits, folder, **options)
 

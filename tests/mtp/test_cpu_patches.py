@@ -12,10 +12,11 @@ import torch
 from tests.mtp import checks
 from tests.mtp.reference import Reference
 from tests.support.engine import EngineError, in_process, next_logits
-from vllm_ext_ascend import cli, cpu_patches
+from vllm_ext_ascend import cli
 from vllm_ext_ascend.draft.vocab import write_draft_vocab
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.files.hub import load_tokenizer
+from vllm_ext_ascend.plugin.v0_30 import cpu_patches
 
 pytestmark = pytest.mark.skipif(torch.accelerator.is_available(), reason="for the CPU engine")
 

@@ -8,7 +8,7 @@ from tests.quantizer import families
 from tests.quantizer.families import decoded, load
 from tests.support import models, mtp_models, oracle
 from vllm_ext_ascend.chat import checkpoint_marks
-from vllm_ext_ascend.files.corpus import Corpus
+from vllm_ext_ascend.corpora.corpus import Corpus
 from vllm_ext_ascend.quantizer import gptq
 from vllm_ext_ascend.quantizer.layerwise import Layerwise
 from vllm_ext_ascend.quantizer.plan import Target

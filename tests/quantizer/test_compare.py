@@ -7,7 +7,7 @@ from torch.nn import functional
 
 from tests.quantizer.families import decoded, load
 from vllm_ext_ascend.cli import _detect, main
-from vllm_ext_ascend.cli._stock_kernels import Device
+from vllm_ext_ascend.plugin.stock_kernels import Device
 from vllm_ext_ascend.quantizer import comparison
 
 TEXT = "The quick brown fox jumps over the lazy dog. " * 14 + "\n"

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.tokenizer import tiny_tokenizer
-from vllm_ext_ascend.files.corpus import Corpus
+from vllm_ext_ascend.corpora.corpus import Corpus
 from vllm_ext_ascend.quantizer.sampling import draw
 from vllm_ext_ascend.quantizer.windows import drawn_windows, spread_windows
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from vllm_ext_ascend.cli._stock_kernels import missing_kernel, this_device
 from vllm_ext_ascend.constants import LOADER, METHOD, MODELSLIM_FILE
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.files.disk import read_json
@@ -13,6 +12,7 @@ from vllm_ext_ascend.files.hub import locate, require_hub_name
 from vllm_ext_ascend.files.shards import Header, model_headers
 from vllm_ext_ascend.files.side_files import is_side_file
 from vllm_ext_ascend.logs import logger
+from vllm_ext_ascend.plugin.stock_kernels import missing_kernel, this_device
 from vllm_ext_ascend.weights.layouts import LAYOUTS, declared_in, layout_of, method_of
 
 

@@ -8,7 +8,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from vllm_ext_ascend import __version__
-from vllm_ext_ascend.compat import SUPPORTED, release_line
+from vllm_ext_ascend.plugin.versions import SUPPORTED, release_line
 
 _NEEDED = {"torch": ">=2.10"}
 _ON_CUDA = {"triton": ">=3.6"}

@@ -13,8 +13,8 @@ from typing import Any
 from vllm_ext_ascend import settings
 from vllm_ext_ascend.cli._arguments import Commands, add_corpus
 from vllm_ext_ascend.cli._detect import detect
+from vllm_ext_ascend.corpora.corpus import Corpus
 from vllm_ext_ascend.errors import InputError
-from vllm_ext_ascend.files.corpus import Corpus
 from vllm_ext_ascend.quantizer.recipe import token_count
 
 QUESTIONS = (

@@ -20,11 +20,11 @@ def add_to(commands: Commands) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from tqdm import tqdm
 
+    from vllm_ext_ascend.corpora.corpus import Corpus
     from vllm_ext_ascend.draft import token_counts
     from vllm_ext_ascend.draft.drafters import text_config
     from vllm_ext_ascend.draft.vocab import write_draft_vocab
     from vllm_ext_ascend.files import hub
-    from vllm_ext_ascend.files.corpus import Corpus
     from vllm_ext_ascend.files.disk import read_json, refuse_existing
 
     refuse_existing(arguments.output)

@@ -12,9 +12,10 @@ from importlib import util
 from pathlib import Path
 from typing import Any
 
-from vllm_ext_ascend import compat, settings
+from vllm_ext_ascend import settings
 from vllm_ext_ascend.cli._arguments import Commands, add_columns, add_encoding, question
 from vllm_ext_ascend.errors import InputError, first_line
+from vllm_ext_ascend.plugin import versions
 
 _HOW = {
     "text": "Use text, the default method",
@@ -56,7 +57,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise InputError(f"--samples is {arguments.samples}; give 1 or more, such as 200")
     if util.find_spec("vllm") is None:
         raise InputError("vLLM is not installed; install this package's cuda or npu extra")
-    compat.require_supported("`vllm-ext-ascend evaluate`")
+    versions.require_supported("`vllm-ext-ascend evaluate`")
     examples = read_examples(
         arguments.file, arguments.text_column, arguments.label_column, arguments.encoding
     )
@@ -113,7 +114,7 @@ def _try_methods(arguments: argparse.Namespace, examples: Sequence[Any]) -> list
         "max_logprobs": -1,
     }
     try:
-        template = compat.load_chat_template(arguments.chat_template)
+        template = versions.load_chat_template(arguments.chat_template)
         llm = LLM(arguments.model, **options)
     except (ValueError, RuntimeError) as error:
         raise InputError(f"vLLM cannot start {arguments.model}: {first_line(error)}") from error

@@ -2,9 +2,9 @@
 
 import argparse
 
-from vllm_ext_ascend import cpu_patches
 from vllm_ext_ascend.cli._arguments import Commands
 from vllm_ext_ascend.errors import InputError
+from vllm_ext_ascend.plugin.v0_30 import cpu_patches
 
 
 def add_to(commands: Commands) -> None:

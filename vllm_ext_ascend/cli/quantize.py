@@ -5,8 +5,8 @@ import shlex
 
 from vllm_ext_ascend.cli._arguments import Commands, add_corpus, add_model_and_output
 from vllm_ext_ascend.constants import METHOD
+from vllm_ext_ascend.corpora.corpus import Corpus
 from vllm_ext_ascend.errors import InputError
-from vllm_ext_ascend.files.corpus import Corpus
 from vllm_ext_ascend.quantizer.recipe import SCHEMES, Calibration, Recipe, token_count
 
 

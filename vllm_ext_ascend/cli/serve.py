@@ -9,13 +9,14 @@ from importlib import metadata, util
 from pathlib import Path
 from typing import Any, NoReturn
 
-from vllm_ext_ascend import compat, settings
+from vllm_ext_ascend import settings
 from vllm_ext_ascend.cli import _vllm_options as vllm_options
 from vllm_ext_ascend.cli._arguments import Commands
 from vllm_ext_ascend.cli._detect import Detected, detect
 from vllm_ext_ascend.draft.dry_run import check_draft_settings
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.models.wemm import ARCHITECTURE, is_wemm
+from vllm_ext_ascend.plugin import versions
 
 _PLUGIN = "ext_ascend"
 # vLLM takes its name in VLLM_PLUGINS as consent to download adapters.
@@ -52,7 +53,7 @@ def add_to(commands: Commands) -> None:
 def run(arguments: argparse.Namespace) -> None:
     if util.find_spec("vllm") is None:
         raise InputError("vLLM is not installed; install this package's cuda or npu extra")
-    compat.require_supported("`vllm-ext-ascend serve`")
+    versions.require_supported("`vllm-ext-ascend serve`")
     options = list(arguments.vllm_options)
     overrides = _read_overrides(arguments.hf_overrides, options)
     if token := vllm_options.value(options, "--hf-token"):

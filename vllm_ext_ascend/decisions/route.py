@@ -23,7 +23,6 @@ from vllm.entrypoints.serve.utils.api_utils import (
 from vllm.exceptions import VLLMValidationError
 
 from vllm_ext_ascend.chat import Chat
-from vllm_ext_ascend.compat import load_chat_template, require_supported
 from vllm_ext_ascend.decisions import choice, openai, systemone
 from vllm_ext_ascend.decisions.bodies import read_body, with_body
 from vllm_ext_ascend.decisions.questions import Refusal
@@ -33,6 +32,7 @@ from vllm_ext_ascend.decisions.stock import body_for_stock
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.head import spec
 from vllm_ext_ascend.logs import logger
+from vllm_ext_ascend.plugin.versions import load_chat_template, require_supported
 
 Handler = Callable[[Request], Awaitable[Response]]
 _CLIENT_CLOSED_REQUEST = 499

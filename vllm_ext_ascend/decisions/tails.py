@@ -15,7 +15,7 @@ from vllm.platforms import current_platform
 from vllm.v1.core.kv_cache_utils import make_block_hash_with_group_id
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 
-from vllm_ext_ascend import compat
+from vllm_ext_ascend.plugin import versions
 
 # Keys of `SamplingParams.extra_args`: cache this prompt to its very end; and the lengths,
 # longest first, at which earlier prompts that were so cached end within this one.
@@ -97,7 +97,9 @@ def _block_size(manager: Any) -> int:
     """Return 0 unless every layer has plain attention, and the scheduler has blocks copied."""
     first, *others = manager.coordinator.single_type_managers
     group = manager.kv_cache_config.kv_cache_groups[0]
-    plain = not others and type(first) is FullAttentionManager and compat.is_plain_attention(group)
+    plain = (
+        not others and type(first) is FullAttentionManager and versions.is_plain_attention(group)
+    )
     alone = first.block_size == manager.block_pool.hash_block_size
     usable = plain and alone and manager.enable_caching and hasattr(manager, _COPIES)
     return first.block_size if usable else 0

@@ -1,1 +1,1 @@
-"""Safetensors folders, the hub, corpora, and writes that are whole or absent."""
+"""Safetensors folders, the hubs, and writes that are whole or absent."""

@@ -14,11 +14,11 @@ from torch import nn
 from torch.nn import functional
 from vllm.distributed import get_pp_group
 
-from vllm_ext_ascend.compat import wrap
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.head import spec
 from vllm_ext_ascend.head.requests import HIDDEN_STATE, named_head
 from vllm_ext_ascend.logs import logger
+from vllm_ext_ascend.patching import wrap
 
 
 def after_loading(original: Callable[..., None], worker: Any, *args: Any, **kwargs: Any) -> None:

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from vllm_ext_ascend.corpora.records import File, Record
 from vllm_ext_ascend.errors import InputError
-from vllm_ext_ascend.files.records import File, Record
 from vllm_ext_ascend.head.file import MAX_CLASSES
 from vllm_ext_ascend.head.frame import as_text
 from vllm_ext_ascend.head.labels import composed, folded

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from vllm_ext_ascend.corpora.records import read_list
 from vllm_ext_ascend.errors import InputError
-from vllm_ext_ascend.files.records import read_list
 
 # Capitals come first because small models follow them best.
 OPTION_LABELS = (

@@ -9,7 +9,6 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
-from vllm_ext_ascend.compat import wrap
 from vllm_ext_ascend.errors import InputError, first_line
 from vllm_ext_ascend.files.loading import Weights, load_checked, require_all
 from vllm_ext_ascend.layers import dense, quirks
@@ -19,6 +18,7 @@ from vllm_ext_ascend.layers.feed import Feed
 from vllm_ext_ascend.layers.inventory import block_of
 from vllm_ext_ascend.layers.ledger import Ledger
 from vllm_ext_ascend.layers.linear import QuantizedLinearMethod
+from vllm_ext_ascend.patching import wrap
 from vllm_ext_ascend.weights.layout import Role
 
 _CACHE_LEAVES = {

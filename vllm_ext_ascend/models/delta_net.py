@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from vllm.platforms import current_platform
 
-from vllm_ext_ascend import compat
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.logs import logger
 from vllm_ext_ascend.models.wemm import is_wemm
+from vllm_ext_ascend.plugin import versions
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -58,7 +58,7 @@ def check_state(original: Callable[..., None], config: "VllmConfig") -> None:
 def _needs_bf16(config: Any, pooling: bool) -> bool:
     if current_platform.device_name != "npu" or not _has_qwens_delta_net(config.get_text_config()):
         return False
-    if pooling and compat.prefills_float16_delta_nets() and not is_wemm(vars(config)):
+    if pooling and versions.prefills_float16_delta_nets() and not is_wemm(vars(config)):
         return False  # It has no decoding steps, so stock serves it, and its answers must stay.
     from vllm_ascend.device.hardware_profile import HardwareCapability, get_current_hardware_profile
 

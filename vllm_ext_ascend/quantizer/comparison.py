@@ -16,9 +16,9 @@ from typing import Any
 import psutil
 import torch
 
+from vllm_ext_ascend.corpora.corpus import Corpus
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.files import hub
-from vllm_ext_ascend.files.corpus import Corpus
 from vllm_ext_ascend.files.shards import Checkpoint
 from vllm_ext_ascend.quantizer import scoring
 from vllm_ext_ascend.quantizer.source import own_shards

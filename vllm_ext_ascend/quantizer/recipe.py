@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from vllm_ext_ascend.constants import GROUP_SIZE, METHOD
+from vllm_ext_ascend.corpora.corpus import Corpus
 from vllm_ext_ascend.errors import InputError
-from vllm_ext_ascend.files.corpus import Corpus
 from vllm_ext_ascend.weights.scheme import GROUPS
 
 SCHEMES = (METHOD, "w4a16", "w8a16", "w8a8")

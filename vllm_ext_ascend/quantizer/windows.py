@@ -7,8 +7,8 @@ from typing import Any
 
 from tqdm import tqdm
 
+from vllm_ext_ascend.corpora.corpus import Corpus
 from vllm_ext_ascend.errors import InputError
-from vllm_ext_ascend.files.corpus import Corpus
 from vllm_ext_ascend.quantizer.sampling import draw
 
 WINDOW = 512

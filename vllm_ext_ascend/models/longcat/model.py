@@ -12,9 +12,10 @@ from vllm.model_executor.models import longcat_flash as upstream
 from vllm.model_executor.models.utils import AutoWeightsLoader, WeightsMapper, extract_layer_index
 from vllm.platforms import current_platform
 
-from vllm_ext_ascend.compat import rebound, scales_latent_norms
 from vllm_ext_ascend.files.loading import Weights
 from vllm_ext_ascend.models.longcat.moe import LongcatMoe
+from vllm_ext_ascend.patching import rebound
+from vllm_ext_ascend.plugin.versions import scales_latent_norms
 
 PACKED_MODULES = {
     "fused_qkv_a_proj": ["q_a_proj", "kv_a_proj_with_mqa"],

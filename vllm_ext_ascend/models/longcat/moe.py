@@ -11,7 +11,7 @@ import torch
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.models import longcat_flash as upstream
 
-from vllm_ext_ascend.compat import rebound
+from vllm_ext_ascend.patching import rebound
 
 
 class LongcatMoe(upstream.LongcatMoe):

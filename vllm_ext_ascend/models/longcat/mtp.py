@@ -13,12 +13,12 @@ from vllm.model_executor.models import longcat_flash_mtp as upstream
 from vllm.model_executor.models.utils import AutoWeightsLoader, WeightsMapper
 from vllm.sequence import IntermediateTensors
 
-from vllm_ext_ascend.compat import overriding, rebound
 from vllm_ext_ascend.files.loading import Weights
 from vllm_ext_ascend.layers.config import ExtAscendConfig
 from vllm_ext_ascend.logs import logger
 from vllm_ext_ascend.models.drafter import Drafter, Placeholder
 from vllm_ext_ascend.models.longcat.model import PACKED_MODULES, fusions, scale_latent_norms
+from vllm_ext_ascend.patching import overriding, rebound
 
 _STORED = "model.mtp.layers.0"
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from vllm.exceptions import VLLMValidationError
 
-from vllm_ext_ascend.compat import wrap
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.models.wemm.renderer import INSTRUCTION
+from vllm_ext_ascend.patching import wrap
 
 
 def track_inputs(processor: Any) -> None:

@@ -2,7 +2,7 @@
 
 from vllm.model_executor.models.adapters import as_embedding_model
 
-from vllm_ext_ascend.compat import qwen3_5_class
+from vllm_ext_ascend.plugin.versions import qwen3_5_class
 
 
 class WeMMEmbedding(as_embedding_model(qwen3_5_class())):  # type: ignore[misc]

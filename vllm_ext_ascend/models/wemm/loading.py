@@ -6,7 +6,7 @@ from vllm_ext_ascend.constants import METHOD
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.files.loading import load_checked, require_exactly
 from vllm_ext_ascend.files.shards import Checkpoint
-from vllm_ext_ascend.layers.transformers_modules import quantized
+from vllm_ext_ascend.transformers.modules import quantized
 from vllm_ext_ascend.weights.fp8_int4 import Fp8Int4, declared_quantization, is_compressed
 
 _UNUSED = ("lm_head.", "mtp.")

@@ -11,8 +11,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from vllm_ext_ascend.corpora.corpus import Corpus
 from vllm_ext_ascend.errors import InputError
-from vllm_ext_ascend.files.corpus import Corpus
 
 TEXT = "naïve 文字\n\nsecond line\n"
 RECORDS = '{"text": "naïve 文字"}\n\n{"id": NaN, "text": "b\\nc\t"}\n'

@@ -18,7 +18,7 @@ import torch
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.v1.attention.backends.utils import mamba_get_block_table_tensor
 
-from vllm_ext_ascend.compat import wrap
+from vllm_ext_ascend.patching import wrap
 
 
 def after_builder_init(

@@ -39,7 +39,7 @@ class Fp8Int4Quantizer(HfQuantizer):
     def _process_model_before_weight_loading(
         self, model: Any, checkpoint_files: list[str] | None = None, **_: Any
     ) -> None:
-        from vllm_ext_ascend.layers.transformers_loading import Loading
+        from vllm_ext_ascend.transformers.loading import Loading
 
         if not checkpoint_files:
             raise InputError(f"{METHOD} loads from safetensors files; give the model's folder")

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from vllm_ext_ascend.corpora.text import MAX_RECORD, too_long
 from vllm_ext_ascend.errors import InputError
-from vllm_ext_ascend.files.text import MAX_RECORD, too_long
 
 MAX_DEPTH = 100
 # Python's parser takes NaN, raw tabs and half a surrogate pair, which streaming parsers refuse.

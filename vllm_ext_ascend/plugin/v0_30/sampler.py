@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from vllm_ext_ascend.compat import rebound
+from vllm_ext_ascend.patching import rebound
 
 # V2's sampler, between verifying some requests and gathering their logprobs.
 _VERIFIED = "ext_ascend_verified"

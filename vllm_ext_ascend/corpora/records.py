@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from vllm_ext_ascend.corpora import tables
+from vllm_ext_ascend.corpora.json_values import read_values
+from vllm_ext_ascend.corpora.tables import column_name
+from vllm_ext_ascend.corpora.text import MAX_RECORD, NotTextError, read_lines, too_long
 from vllm_ext_ascend.errors import InputError, first_line
-from vllm_ext_ascend.files import tables
-from vllm_ext_ascend.files.json_values import read_values
-from vllm_ext_ascend.files.tables import column_name
-from vllm_ext_ascend.files.text import MAX_RECORD, NotTextError, read_lines, too_long
 from vllm_ext_ascend.logs import logger
 
 FORMATS = {

@@ -7,10 +7,10 @@ import functools
 import importlib
 from types import ModuleType
 
-from vllm_ext_ascend import compat
 from vllm_ext_ascend.models import CLASSES
 from vllm_ext_ascend.models.wemm import ARCHITECTURE as WEMM
 from vllm_ext_ascend.patching import Hook, after_import
+from vllm_ext_ascend.plugin import versions
 
 _LOADERS = "vllm.model_executor.model_loader"
 _SIDE_FILES = "With no index, it loads every safetensors file, even a head file."
@@ -26,24 +26,24 @@ HOOKS = [
     # Configs and models
     Hook(
         "vllm.config.vllm:VllmConfig.try_verify_and_update_config",
-        "lifecycle:read_settings",
+        "plugin.lifecycle:read_settings",
         "The one step that every front end takes with a whole config, before any worker starts.",
     ),
     Hook(
         "vllm.model_executor.model_loader.base_loader:BaseModelLoader.create_model",
-        "lifecycle:create_model",
+        "plugin.lifecycle:create_model",
         "Swaps leaves of any model class, between its construction and its weights.",
     ),
     Hook(
         "vllm.sampling_params:SamplingParams.verify",
-        "lifecycle:verify_request",
+        "plugin.lifecycle:verify_request",
         "Refuses a request for tokens that a compact head lacks.",
     ),
     Hook(
         "vllm.transformers_utils.config:HFConfigParser.parse",
-        "models.longcat.published:parse_config",
+        "plugin.v0_30.longcat_config:parse_config",
         "LongCat-Flash's config names no model_type, so 0.30 would need its remote code.",
-        when=compat.needs_model_type,
+        when=versions.needs_model_type,
     ),
     Hook(
         "vllm_ascend.worker.worker:NPUWorker.reload_weights",
@@ -59,6 +59,12 @@ HOOKS = [
         "vllm.config.vllm:VllmConfig.try_verify_and_update_config",
         "models.delta_net:check_state",
         "Nor do they take a state in float16.",
+    ),
+    Hook(
+        "vllm.config.vllm:VllmConfig.try_verify_and_update_config",
+        "plugin.v0_30.cpu_engine:check_config",
+        "Without its patches, the CPU backend gives wrong drafts.",
+        when=versions.takes_cpu_patches,
     ),
     # Files
     Hook(
@@ -80,12 +86,12 @@ HOOKS = [
     ),
     Hook(
         _VENDORS_DETECTION,
-        "vendor_config:detect_quantization",
+        "plugin.vendor_config:detect_quantization",
         "It takes our claim for the user's flag, and advises a flag under which loading fails.",
     ),
     Hook(
         _VENDORS_DETECTION,
-        "vendor_config:unfuse_experts",
+        "plugin.vendor_config:unfuse_experts",
         "The one call that follows the reading of a checkpoint's headers, and comes before "
         "vllm-ascend reads its own options.",
     ),
@@ -97,18 +103,18 @@ HOOKS = [
     # Wrong answers of stock vLLM
     Hook(
         "vllm.v1.attention.backends.gdn_attn:GDNAttentionMetadataBuilder.__init__",
-        "repairs.first_state:after_builder_init",
+        "plugin.repairs.first_state:after_builder_init",
         "A prompt of one token would continue from another request's recurrent state.",
     ),
     Hook(
         "vllm.model_executor.layers.rotary_embedding.base:RotaryEmbedding.__init__",
-        "repairs.rotary:after_init",
+        "plugin.repairs.rotary:after_init",
         "The CPU's kernel misreads the slices that latent attention gives it.",
     ),
     *(
         Hook(
             f"vllm.lora.ops.torch_ops.lora_ops:{operator}",
-            "repairs.lora:expand",
+            "plugin.repairs.lora:expand",
             "A request with no adapter would get the one in the last slot.",
             traced=True,
         )
@@ -125,24 +131,24 @@ HOOKS = [
     ),
     Hook(
         "vllm.v1.attention.backends.gdn_attn:GDNAttentionMetadataBuilder.__init__",
-        "draft.short_steps:after_builder_init",
+        "plugin.v0_30.short_steps:after_builder_init",
         "A step with fewer drafts than usual would continue from the wrong recurrent state.",
-        when=compat.loses_recurrent_states,
+        when=versions.loses_recurrent_states,
     ),
     Hook(
         "vllm.v1.worker.gpu_model_runner:GPUModelRunner.__init__",
-        "draft.short_steps:after_runner_init",
+        "plugin.v0_30.short_steps:after_runner_init",
         "The V1 runner hides the accepted tokens from a step with no drafts, or after a pause.",
-        when=compat.loses_recurrent_states,
+        when=versions.loses_recurrent_states,
     ),
     Hook(
         "vllm.v1.worker.worker_base:WorkerBase.__init__",
-        "metrics:after_worker_init",
+        "plugin.metrics:after_worker_init",
         "Workers choose the kernels, and a server can ask them only through a named method.",
     ),
     Hook(
         "vllm.v1.engine.async_llm:AsyncLLM.get_supported_tasks",
-        "metrics:publish",
+        "plugin.metrics:publish",
         "The one call that every server makes once its workers are ready.",
     ),
     # WeMM
@@ -184,7 +190,7 @@ HOOKS = [
         )
     ),
     *(
-        Hook(target, f"decisions.sampler:{wrapper}", reason, when=compat.has_v1_sampler)
+        Hook(target, f"plugin.v0_30.sampler:{wrapper}", reason, when=versions.has_v1_sampler)
         for target, wrapper, reason in (
             (
                 "vllm.v1.sample.sampler:Sampler.forward",
@@ -218,11 +224,11 @@ HOOKS = [
 # Changes to one object, or for the length of one call, by the module that makes them. Upstream's
 # constructors take no layer classes, so a subclass rebinds their names while it calls its base.
 LOCAL_PATCHES = {
-    "decisions.sampler": {
+    "plugin.v0_30.sampler": {
         "compute_topk_scores": "The V2 runner's verifier passes it no requested token ids.",
     },
     "draft.install": {"_apply_head": "Every way to score a draft goes through it."},
-    "draft.short_steps": {
+    "plugin.v0_30.short_steps": {
         "build": "Continues from the state of the last accepted token.",
         "_update_states": "Notes the accepted tokens of a request before it leaves the batch.",
         "_prepare_inputs": "Restores them when it returns.",
@@ -267,9 +273,11 @@ LOCAL_PATCHES = {
         "render": "Names the input that was refused.",
     },
     "quantizer.scoring": {"compute_logits": "`compare` needs every position's whole distribution."},
-    "repairs.first_state": {"build": "Clears the slot of a request that has no context yet."},
-    "repairs.rotary": {"_forward_method": "Takes the native path for heads that lie apart."},
-    "unsupported": {"create_model_config": "Refuses the plugin's features on another vLLM."},
+    "plugin.repairs.first_state": {
+        "build": "Clears the slot of a request that has no context yet."
+    },
+    "plugin.repairs.rotary": {"_forward_method": "Takes the native path for heads that lie apart."},
+    "plugin.unsupported": {"create_model_config": "Refuses the plugin's features on another vLLM."},
 }
 
 
@@ -283,12 +291,12 @@ def install() -> None:
 
 
 def _register_quantization(_: ModuleType) -> None:
-    importlib.import_module(f"{__package__}.layers.config")
+    importlib.import_module("vllm_ext_ascend.layers.config")
 
 
 def _register_models(registry: ModuleType) -> None:
     for architecture, path in CLASSES.items():
-        registry.ModelRegistry.register_model(architecture, f"{__package__}.models.{path}")
+        registry.ModelRegistry.register_model(architecture, f"vllm_ext_ascend.models.{path}")
 
 
 def _register_config_steps(config: ModuleType) -> None:

@@ -7,8 +7,8 @@ import unicodedata
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
+from vllm_ext_ascend.corpora.text import MAX_RECORD, too_long
 from vllm_ext_ascend.errors import InputError
-from vllm_ext_ascend.files.text import MAX_RECORD, too_long
 from vllm_ext_ascend.logs import logger
 
 _HEAD = 50  # The header is among this many lines,

@@ -11,8 +11,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from vllm_ext_ascend.corpora.records import File, read_list
 from vllm_ext_ascend.errors import InputError
-from vllm_ext_ascend.files.records import File, read_list
 
 ROWS = [{"text": 'a, "b"; c\nd', "label": "x"}, {"text": "it's é", "label": "y"}]
 CSV = 'text,label\n"a, ""b""; c\nd",x\nit\'s é,y\n'

@@ -10,7 +10,7 @@ from typing import Any
 
 from vllm.v1.attention.backends.utils import mamba_get_block_table_tensor
 
-from vllm_ext_ascend.compat import wrap
+from vllm_ext_ascend.patching import wrap
 
 
 def after_builder_init(

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from vllm_ext_ascend.corpora import chats
+from vllm_ext_ascend.corpora.records import File, Record
+from vllm_ext_ascend.corpora.tables import column_name
+from vllm_ext_ascend.corpora.text import NotTextError
 from vllm_ext_ascend.errors import InputError
-from vllm_ext_ascend.files import chats
-from vllm_ext_ascend.files.records import File, Record
-from vllm_ext_ascend.files.tables import column_name
-from vllm_ext_ascend.files.text import NotTextError
 
 _PASSAGE = 1000  # Characters.
 # A folder of data also holds these, about the data.

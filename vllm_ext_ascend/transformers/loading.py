@@ -13,7 +13,7 @@ from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.files.loading import require_all, require_shape
 from vllm_ext_ascend.files.shards import read_headers
 from vllm_ext_ascend.files.values import check_values
-from vllm_ext_ascend.layers.transformers_modules import Quantized, TiedHead, quantized
+from vllm_ext_ascend.transformers.modules import Quantized, TiedHead, quantized
 from vllm_ext_ascend.weights.fp8_int4 import INT4, Fp8Int4
 from vllm_ext_ascend.weights.scheme import FP8
 from vllm_ext_ascend.weights.weight import QuantizedWeight

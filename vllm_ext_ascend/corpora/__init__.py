@@ -1,0 +1,1 @@
+"""Text, tables and chats, as people save them."""

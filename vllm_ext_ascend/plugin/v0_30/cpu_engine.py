@@ -1,0 +1,31 @@
+"""Refuse what 0.30's CPU backend would answer wrongly, or could not run."""
+
+from collections.abc import Callable
+
+from vllm.config import VllmConfig
+from vllm.platforms import current_platform
+
+from vllm_ext_ascend.draft.spec import uses_mtp
+from vllm_ext_ascend.errors import InputError
+from vllm_ext_ascend.plugin.v0_30 import cpu_patches
+
+
+def check_config(original: Callable[..., None], config: VllmConfig) -> None:
+    from vllm.triton_utils import HAS_TRITON
+
+    original(config)
+    if config.model_config is None or not current_platform.is_cpu():
+        return
+    if not uses_mtp(config) and config.model_config.architecture != "LongcatFlashForCausalLM":
+        return
+    if names := cpu_patches.pending(cpu_patches.engine_root()):
+        feature = "MTP" if uses_mtp(config) else "LongCat-Flash"
+        raise InputError(
+            f"{feature} needs patches to vLLM's CPU backend ({', '.join(names)}); "
+            f"run `{cpu_patches.COMMAND}`"
+        )
+    if config.cache_config.mamba_cache_mode == "align" and not HAS_TRITON:
+        raise InputError(
+            "vLLM's CPU backend has no kernels for MTP with prefix caching on a hybrid model; "
+            "pass --no-enable-prefix-caching"
+        )

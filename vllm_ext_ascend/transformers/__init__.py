@@ -1,0 +1,1 @@
+"""A quantized weight as Transformers sees it, on the same kernels."""

@@ -7,7 +7,7 @@ VENDOR := .venv/vendor/.ready
 NEXT := .venv-next
 LLAMA := build/llama
 QUICK := tests/checkpoint tests/corpora tests/files tests/kernels tests/ops tests/test_deployment.py \
-	tests/test_hooks.py tests/ascend/test_double.py tests/cli/test_fit.py tests/cli/test_head.py \
+	tests/plugin/test_binding.py tests/ascend/test_double.py tests/cli/test_fit.py tests/cli/test_head.py \
 	tests/cli/test_serve.py tests/mtp/test_draft_vocab.py tests/quantizer/test_calibration.py \
 	tests/quantizer/test_rounding.py tests/quantizer/test_sources.py \
 	tests/released/test_interface.py tests/server/test_prompt.py tests/wemm/test_encode.py

@@ -35,8 +35,8 @@ setup(
         "xopen>=2",
     ],
     extras_require={
-        "cuda": ["vllm>=0.30.0,!=0.31.*,!=0.32.*,!=0.33.*,!=0.34.*,<0.36"],
-        "npu": ["vllm>=0.30.0,<0.31", "vllm-ascend>=0.30.0rc2,<0.31", "torch-npu"],
+        "cuda": ["vllm>=0.30.0"],
+        "npu": ["vllm>=0.30.0", "vllm-ascend>=0.30.0rc2", "torch-npu"],
     },
     entry_points={
         "console_scripts": ["vllm-ext-ascend = vllm_ext_ascend.cli:main"],

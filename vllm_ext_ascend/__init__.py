@@ -17,7 +17,7 @@ def register() -> None:
     """Add the plugin to vLLM. Every vLLM process calls this, possibly more than once."""
     from vllm_ext_ascend.plugin import versions
 
-    module = "hooks" if versions.vllm_line() in versions.SUPPORTED else "unsupported"
+    module = "too_old" if versions.before(versions.FLOOR) else "features"
     import_module(f"{__name__}.plugin.{module}").install()
 
 

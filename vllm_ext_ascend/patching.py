@@ -3,41 +3,13 @@
 import contextlib
 import functools
 import inspect
-import pkgutil
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
-
-
-@dataclass(frozen=True)
-class Hook:
-    """Calls of `target` go through `wrapper`, which takes the original first.
-
-    Both are written `module:name`, the wrapper's module within this package. It is imported at
-    the first call, or with the target if that is `traced` by torch.compile, which cannot import.
-    A hook whose target's module is never imported does nothing.
-    """
-
-    target: str
-    wrapper: str
-    reason: str
-    when: Callable[[], bool] = lambda: True
-    traced: bool = False
-
-    def install(self) -> None:
-        if self.when():
-            after_import(self.target.partition(":")[0], self._apply)
-
-    def _apply(self, module: ModuleType) -> None:
-        *path, name = self.target.partition(":")[2].split(".")
-        wrapper = functools.cache(lambda: pkgutil.resolve_name(f"{__package__}.{self.wrapper}"))
-        owner = functools.reduce(getattr, path, module)
-        wrap(owner, name, wrapper() if self.traced else lambda *a, **k: wrapper()(*a, **k))
 
 
 def wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:

@@ -2,15 +2,16 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, StrictBool, StrictStr, ValidationError
 
+from vllm_ext_ascend.constants import HEAD_VARIABLE, KEY
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.files.hub import fetch_file
 
-KEY = "ext_ascend"
-HEAD_VARIABLE = "JEV_LINEAR_HEAD"
+# Kept in hf_config, which reaches every worker and is part of the compile cache's key.
+_RESOLVED = "ext_ascend_resolved"
 ASK_FOR_INT8 = f"""pass --hf-overrides '{{"{KEY}": {{"weights": "int8"}}}}'"""
 _Name = Annotated[StrictStr, Field(min_length=1)]
 _Labels = Annotated[tuple[_Name, ...], Field(min_length=1)]
@@ -34,6 +35,30 @@ class Settings(BaseModel, frozen=True, extra="forbid"):
     @property
     def compact_head(self) -> bool:
         return bool(self.labels or self.head)
+
+
+def resolve(hf_config: Any, model: str, revision: str | None) -> Settings:
+    """Read a model's settings in the front end, and keep them for every process."""
+    vars(hf_config).pop(_RESOLVED, None)  # A saved config may hold another machine's paths.
+    asked = parse(getattr(hf_config, KEY, None), model, revision)
+    if asked != Settings():
+        keep(hf_config, settings=asked.model_dump(mode="json"))
+    return asked
+
+
+def of(hf_config: Any, model: str, revision: str | None) -> Settings:
+    """A drafter's config may come here without having passed `resolve`."""
+    found = kept(hf_config, "settings")
+    return Settings.model_validate(found) if found else resolve(hf_config, model, revision)
+
+
+def keep(hf_config: Any, **parts: object) -> None:
+    """Add what follows from the settings, such as token ids. It must be JSON."""
+    setattr(hf_config, _RESOLVED, getattr(hf_config, _RESOLVED, {}) | parts)
+
+
+def kept(hf_config: Any, part: str) -> Any:
+    return getattr(hf_config, _RESOLVED, {}).get(part)
 
 
 def parse(value: object, model: str, revision: str | None = None) -> Settings:

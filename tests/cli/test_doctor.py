@@ -31,6 +31,7 @@ def test_a_healthy_machine():
     report = json.loads(done.stdout)
     assert (done.returncode, report["problems"]) == (0, [])
     assert torch.__version__.startswith(report["versions"]["torch"])
+    assert report["features"]["Compressed weights"] is None
     assert {found["kernel"] for found in report["kernels"]} == set(survey.FORMATS)
     for found in report["kernels"]:
         assert 0 < found["error"] < (0.1 if "W8A8" in found["kernel"] else 2**-6)

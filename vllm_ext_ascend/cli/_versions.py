@@ -8,7 +8,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from vllm_ext_ascend import __version__
-from vllm_ext_ascend.plugin.versions import SUPPORTED, release_line
+from vllm_ext_ascend.plugin.versions import FLOOR, is_older, release_line
 
 _NEEDED = {"torch": ">=2.10"}
 _ON_CUDA = {"triton": ">=3.6"}
@@ -31,8 +31,8 @@ def misfits(versions: Mapping[str, str], device_type: str) -> Iterator[str]:
         # Vendors' images carry builds such as 2.10.0a0.
         if name in versions and Version(versions[name]).base_version not in SpecifierSet(wanted):
             yield f"{name} {versions[name]} is not supported; install {name}{wanted}"
-    if "vllm" in versions and release_line(versions["vllm"]) not in SUPPORTED:
-        yield f"vllm {versions['vllm']} is not supported; install vllm {' or '.join(SUPPORTED)}"
+    if "vllm" in versions and is_older(release_line(versions["vllm"]), FLOOR):
+        yield f"vllm {versions['vllm']} is not supported; install vllm>={FLOOR}"
     for extension, base, parts in _PAIRS:
         if extension in versions and base in versions:
             theirs, ours = (Version(versions[n]).release[:parts] for n in (extension, base))

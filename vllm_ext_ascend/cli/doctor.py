@@ -1,12 +1,15 @@
-"""Check this machine's versions and kernels, and time each format against dense weights."""
+"""Check this machine's versions, features and kernels, and time each weight format."""
 
 import argparse
 import dataclasses
 import json
 import platform
+import subprocess
+import sys
 from typing import TYPE_CHECKING, Any
 
 from vllm_ext_ascend.cli._arguments import Commands
+from vllm_ext_ascend.plugin import versions
 
 if TYPE_CHECKING:
     import torch
@@ -33,8 +36,26 @@ def run(arguments: argparse.Namespace) -> int:
     except Exception as error:  # On a broken install even `import torch` fails. Report that too.
         problems.append(f"the checks stopped at {type(error).__name__}: {error}")
     problems += _versions.misfits(report["versions"], report["device"].get("type", ""))
+    if "vllm" in report["versions"] and not versions.before(versions.FLOOR):
+        _bind_features(report)
     print(json.dumps(report, indent=2) if arguments.json else _as_text(report))
     return 1 if problems else 0
+
+
+def _bind_features(report: dict[str, Any]) -> None:
+    """In a process of its own, as a vLLM that is broken may print, exit or crash on import."""
+    command = [sys.executable, "-m", "vllm_ext_ascend.plugin.survey"]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        cause = done.stderr.strip().rpartition("\n")[2]
+        report["problems"].append(f"vLLM cannot be imported: {cause}")
+        return
+    report["features"] = json.loads(done.stdout.splitlines()[-1])
+    report["problems"] += [
+        f"{name} cannot work on this vLLM: {problem}; {versions.USE_A_TESTED_ONE}"
+        for name, problem in report["features"].items()
+        if problem
+    ]
 
 
 def _examine(report: dict[str, Any], dtype_name: str | None) -> None:
@@ -77,6 +98,9 @@ def _as_text(report: dict[str, Any]) -> str:
     lines.append(f"{'device':<17}{', '.join(report['device'].values()) or 'unknown'}")
     if "vllm" not in report["versions"]:
         lines.append("vLLM is not installed, so this machine cannot serve.")
+    if features := report.get("features"):
+        lines += ["", "Whether each feature's hooks fit this vLLM:"]
+        lines += [f"{'no' if problem else 'yes':<5}{name}" for name, problem in features.items()]
     if report["kernels"]:
         row = "{:<14}{:>6}  {:<24}{:>8}{:>8}".format
         lines += ["", "Speed is against a dense {} × {} matrix.".format(*report["matrix"])]

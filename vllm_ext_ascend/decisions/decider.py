@@ -14,6 +14,7 @@ from vllm_ext_ascend.decisions.reads import Steps, T
 from vllm_ext_ascend.decisions.scorer import Plan, Scorer
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.head.frame import as_text
+from vllm_ext_ascend.plugin.features import DECISIONS
 
 # Enough to fill the engine's batches, and few enough for their states to stay in its cache.
 _STATES_AT_ONCE = 64
@@ -24,6 +25,7 @@ class Decider:
     """Asks a `vllm.LLM` the questions of `/v1/systemone` about many states."""
 
     def __init__(self, llm: Any, chat_template: str | None = None) -> None:
+        DECISIONS.require()
         self._llm = llm
         engine = llm.llm_engine
         self._scorer = Scorer(engine.vllm_config, Chat.of_renderer(engine.renderer, chat_template))

@@ -32,6 +32,7 @@ from vllm_ext_ascend.decisions.stock import body_for_stock
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.head import spec
 from vllm_ext_ascend.logs import logger
+from vllm_ext_ascend.plugin.features import DECISIONS
 from vllm_ext_ascend.plugin.versions import load_chat_template, require_supported
 
 Handler = Callable[[Request], Awaitable[Response]]
@@ -142,6 +143,7 @@ class ChoicePlugin:
             args.chat_template_content_format,
         )
         try:
+            DECISIONS.require()
             scorer = Scorer(engine_client.vllm_config, chat)
         except InputError as error:
             if spec.beside(engine_client.model_config):

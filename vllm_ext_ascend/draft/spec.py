@@ -5,9 +5,7 @@ from typing import TypedDict
 from vllm.config import ModelConfig, VllmConfig
 
 from vllm_ext_ascend.draft.drafters import check_drafter
-from vllm_ext_ascend.settings import Settings
-
-_ATTRIBUTE = "ext_ascend_draft"
+from vllm_ext_ascend.settings import Settings, keep, kept
 
 
 class DraftSpec(TypedDict):
@@ -20,7 +18,7 @@ def uses_mtp(config: VllmConfig) -> bool:
 
 
 def resolved(target: ModelConfig) -> DraftSpec | None:
-    return getattr(target.hf_config, _ATTRIBUTE, None)
+    return kept(target.hf_config, "draft")
 
 
 def resolve(config: VllmConfig, settings: Settings) -> None:
@@ -39,4 +37,4 @@ def resolve(config: VllmConfig, settings: Settings) -> None:
         tokenizer = cached_tokenizer_from_config(model)
         token_ids = read_draft_vocab(settings.draft_vocab, model.get_vocab_size(), tokenizer)
     spec = DraftSpec(token_ids=token_ids, int4=settings.draft_head == "int4")
-    setattr(model.hf_config, _ATTRIBUTE, spec)
+    keep(model.hf_config, draft=spec)

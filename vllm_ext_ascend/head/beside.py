@@ -53,6 +53,7 @@ class Heads:
             )
         for processor in processors:
             processor.register_forward_pre_hook(self._note_hidden, with_kwargs=True)
+        # A request that names a fitted head gets its scores. Only the V2 runner has `sample`.
         wrap(runner, "execute_model", self._note_requests)
         if hasattr(runner, "sample"):
             wrap(runner, "sample", self._sample_v2)

@@ -35,6 +35,17 @@ def check_request(params: SamplingParams, model: ModelConfig) -> None:
         _refuse_text(params)
 
 
+def verify(
+    original: Callable[..., None],
+    params: SamplingParams,
+    model_config: ModelConfig,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    original(params, model_config, *args, **kwargs)
+    check_request(params, model_config)
+
+
 def before_reply(original: Callable[..., None], serving: Any, *args: Any, **kwargs: Any) -> None:
     """The engine checks a streamed request only after the reply has begun with 200."""
     params = kwargs.get("params")

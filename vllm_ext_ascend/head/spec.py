@@ -13,10 +13,7 @@ from vllm_ext_ascend.files.token_ids import check_token_ids
 from vllm_ext_ascend.head.file import HeadFile, read_head
 from vllm_ext_ascend.head.labels import label_tokens
 from vllm_ext_ascend.logs import logger
-from vllm_ext_ascend.settings import KEY, Settings
-
-# Kept in hf_config, which reaches every worker and is part of the compile cache's key.
-_ATTRIBUTE, _BESIDE = "ext_ascend_head", "ext_ascend_heads"
+from vllm_ext_ascend.settings import KEY, Settings, keep, kept
 
 
 class HeadSpec(TypedDict):
@@ -37,12 +34,12 @@ def lora_adapts_head(config: VllmConfig) -> bool:
 
 
 def resolved(model: ModelConfig) -> HeadSpec | None:
-    return getattr(model.hf_config, _ATTRIBUTE, None)
+    return kept(model.hf_config, "head")
 
 
 def beside(model: ModelConfig) -> dict[str, BesideSpec] | None:
     """Return the heads beside the output layer, or None if workers read no hidden state."""
-    return getattr(model.hf_config, _BESIDE, None)
+    return kept(model.hf_config, "heads")
 
 
 def read_for(model: ModelConfig, path: str | Path) -> HeadFile:
@@ -83,7 +80,7 @@ def _resolve_beside(config: VllmConfig, files: Mapping[str, Path]) -> None:
     carriers = max([MAX_LOGPROB_TOKEN_IDS, *(head["classes"] for head in heads.values())])
     if min(getattr(model, "masked_token_ids", None) or [carriers]) < carriers:  # From vLLM 0.35.
         raise InputError(f"fitted heads use the token ids below {carriers}; do not mask those")
-    setattr(model.hf_config, _BESIDE, heads)
+    keep(model.hf_config, heads=heads)
 
 
 def _allow_logprobs(model: ModelConfig, classes: int) -> None:
@@ -113,7 +110,7 @@ def _resolve_compact(config: VllmConfig, settings: Settings) -> None:
         )
         fix = "use the model's own tokenizer"
         check_token_ids(f"{KEY}.labels", spec["token_ids"], model.get_vocab_size(), fix)
-    setattr(model.hf_config, _ATTRIBUTE, spec)
+    keep(model.hf_config, head=spec)
     if spec["classes"]:
         _allow_logprobs(model, len(spec["classes"]))
     logger.warning(

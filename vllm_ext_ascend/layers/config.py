@@ -78,7 +78,7 @@ class ExtAscendConfig(QuantizationConfig):
     ) -> None:
         headers = read_headers(model_name, revision) if self.layout else {}
         self.inventory = Inventory(self.layout, headers)
-        asked = settings.parse(getattr(hf_config, settings.KEY, None), model_name, revision)
+        asked = settings.of(hf_config, model_name, revision) if hf_config else settings.Settings()
         self.options = replace(
             self.options,
             int8_weights=bool(asked.weights or not self.layout),

@@ -13,23 +13,23 @@ from vllm_ext_ascend.weights.layouts import declared_in, layout_of
 
 def reload_weights(
     original: Callable[..., None],
-    runner: Any,
+    worker: Any,
     weights_iterator: Any = None,
     weights_path: str | None = None,
     *args: Any,
     **kwargs: Any,
 ) -> None:
     """It checks before any weight changes, so the model goes on serving after a refusal."""
-    config = runner.vllm_config.quant_config
+    config = worker.vllm_config.quant_config
     if isinstance(config, ExtAscendConfig) and weights_iterator is None:
-        model = runner.model_config
+        model = worker.model_config
         path, revision = (weights_path, None) if weights_path else (model.model, model.revision)
         if difference := _difference(config, path, revision):
             raise InputError(
                 f"{path} is not quantized like the running model: {difference}; start a new "
                 "server for it"
             )
-    original(runner, weights_iterator, weights_path, *args, **kwargs)
+    original(worker, weights_iterator, weights_path, *args, **kwargs)
 
 
 def _difference(config: ExtAscendConfig, path: str, revision: str | None) -> str | None:

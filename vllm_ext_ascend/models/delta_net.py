@@ -21,24 +21,24 @@ if TYPE_CHECKING:
 
 def choose_dtype(
     original: Callable[..., torch.dtype],
-    model: str,
+    model_id: str,
     config: Any,
     dtype: str | torch.dtype,
     **options: Any,
 ) -> torch.dtype:
     """A drafter comes here too, with its target's dtype as if the user had given it."""
-    usual = original(model, config, dtype, **options)
+    usual = original(model_id, config, dtype, **options)
     if usual == torch.bfloat16 or not _needs_bf16(config, options["is_pooling_model"]):
         return usual
     name = str(usual).removeprefix("torch.")
     if str(dtype).lower() != "auto":
         raise InputError(
-            f"{model} has a gated delta net, which this NPU cannot run in {name}; pass --dtype "
-            "bfloat16"
+            f"{model_id} has a gated delta net, which this NPU cannot run in {name}; pass "
+            "--dtype bfloat16"
         )
     logger.info(
         "%s runs in bfloat16, not %s: this NPU's kernels for its gated delta net need that",
-        *(model, name),
+        *(model_id, name),
     )
     return torch.bfloat16
 

@@ -1,17 +1,15 @@
-"""What the plugin adds as vLLM settles its config, builds a model and takes a request."""
+"""What the plugin adds as vLLM settles its config and builds a model."""
 
 from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 from vllm.config import ModelConfig, VllmConfig, set_current_vllm_config
-from vllm.sampling_params import SamplingParams
 
 from vllm_ext_ascend import settings
 from vllm_ext_ascend.constants import LOADER, METHOD
 from vllm_ext_ascend.draft import spec as draft_spec
 from vllm_ext_ascend.head import spec as head_spec
-from vllm_ext_ascend.head.requests import check_request
 from vllm_ext_ascend.models import loaders, startup, targets
 from vllm_ext_ascend.models.drafter import Drafter
 
@@ -22,8 +20,7 @@ def read_settings(original: Callable[..., None], config: VllmConfig) -> None:
     first_time = model is not None and not getattr(model, "config_updated", False)
     original(config)
     if first_time:
-        value = getattr(model.hf_config, settings.KEY, None)
-        asked = settings.parse(value, model.model, model.revision)
+        asked = settings.resolve(model.hf_config, model.model, model.revision)
         _check_loaders(config, asked)
         head_spec.resolve(config, asked)
         draft_spec.resolve(config, asked)
@@ -90,14 +87,3 @@ def create_model(
             check_loading(model, quantization, feed, whole)
         record_metadata_for_reloading(model)
     return model
-
-
-def verify_request(
-    original: Callable[..., None],
-    params: SamplingParams,
-    model_config: ModelConfig,
-    *args: Any,
-    **kwargs: Any,
-) -> None:
-    original(params, model_config, *args, **kwargs)
-    check_request(params, model_config)

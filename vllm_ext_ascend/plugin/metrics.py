@@ -4,12 +4,11 @@ import functools
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from vllm import envs
-
 from vllm_ext_ascend import settings
 from vllm_ext_ascend.constants import LOADER, METHOD
 from vllm_ext_ascend.models import CLASSES
 from vllm_ext_ascend.models.wemm import is_wemm
+from vllm_ext_ascend.plugin import uses
 
 NAME = "vllm:ext_ascend_active"
 _WORKER_METHOD = "ext_ascend_kernels"
@@ -36,7 +35,7 @@ async def publish(original: Callable[[Any], Awaitable[Any]], engine: Any) -> Any
         features, model = _features(config), config.model_config.served_model_name
         for feature in features:
             _gauge().labels(model, "feature", feature, "").set(1)
-        if "draft_head" in features or any(_quantizations(config)):
+        if "draft_head" in features or any(uses.quantizations(config)):
             for chosen in await engine.collective_rpc(_WORKER_METHOD):
                 for name, scheme in chosen:
                     _gauge().labels(model, "kernel", name, scheme).set(1)
@@ -45,9 +44,7 @@ async def publish(original: Callable[[Any], Awaitable[Any]], engine: Any) -> Any
 
 def _features(config: Any) -> list[str]:
     model = config.model_config
-    asked = settings.parse(
-        getattr(model.hf_config, settings.KEY, None), model.model, model.revision
-    )
+    asked = settings.of(model.hf_config, model.model, model.revision)
     active = {
         "compact_head": asked.compact_head,
         "heads": asked.heads,
@@ -55,17 +52,12 @@ def _features(config: Any) -> list[str]:
         "draft_vocab": asked.draft_vocab,
         "int8_weights": asked.weights,
         "int8_activations": asked.activations,
-        "quantized_weights": {METHOD, LOADER} & _quantizations(config),
+        "quantized_weights": {METHOD, LOADER} & uses.quantizations(config),
         "model_class": model.architecture in CLASSES,
         "wemm": is_wemm(model.hf_config.to_dict()),
-        "decision_routes": settings.KEY in (envs.VLLM_PLUGINS or ()),
+        "decision_routes": uses.decision_routes(),
     }
     return [feature for feature, on in active.items() if on]
-
-
-def _quantizations(config: Any) -> set[str | None]:
-    drafter = getattr(config.speculative_config, "draft_model_config", None)
-    return {model.quantization for model in (config.model_config, drafter) if model}
 
 
 @functools.cache

@@ -11,25 +11,25 @@ from vllm_ext_ascend.logs import logger
 _FUSION = "enable_fused_mc2"
 
 
-def detect_quantization(original: Callable[[VllmConfig], None], config: VllmConfig) -> None:
+def detect_quantization(original: Callable[[VllmConfig], None], vllm_config: VllmConfig) -> None:
     """Once a method is chosen, the original only logs: that the user chose it, or chose wrongly."""
-    if not _is_ours(config.model_config):
-        original(config)
+    if not _is_ours(vllm_config.model_config):
+        original(vllm_config)
 
 
-def unfuse_experts(original: Callable[[VllmConfig], None], config: VllmConfig) -> None:
+def unfuse_experts(original: Callable[[VllmConfig], None], vllm_config: VllmConfig) -> None:
     """MC2 fuses the exchange of tokens with the experts' matmuls, which must then be its own."""
-    original(config)
-    extra = config.additional_config if isinstance(config.additional_config, dict) else {}
-    backend = config.kernel_config.moe_backend
+    original(vllm_config)
+    extra = vllm_config.additional_config if isinstance(vllm_config.additional_config, dict) else {}
+    backend = vllm_config.kernel_config.moe_backend
     forced = backend.startswith("deep_gemm_mega_moe")  # vllm-ascend 0.35 then sets the option.
-    if not (forced or extra.get(_FUSION)) or not _has_quantized_experts(config):
+    if not (forced or extra.get(_FUSION)) or not _has_quantized_experts(vllm_config):
         return
     cause = "its fused operator cannot read the quantized experts that this plugin loads"
     if forced:
         raise InputError(f"--moe-backend {backend} cannot work: {cause}; drop --moe-backend")
     logger.warning("%s is turned off: %s", _FUSION, cause)
-    config.additional_config = extra | {_FUSION: 0}
+    vllm_config.additional_config = extra | {_FUSION: 0}
 
 
 def _is_ours(model: ModelConfig) -> bool:

@@ -1,12 +1,18 @@
-"""What depends on vLLM's version."""
+"""What depends on vLLM's version. Any release from the floor on is tried."""
 
 import functools
+import os
 from importlib import import_module, metadata
 from typing import Any
 
 from vllm_ext_ascend.errors import InputError
+from vllm_ext_ascend.logs import logger
 
-SUPPORTED = ("0.30", "0.35")
+FLOOR = "0.30"
+# The tests run whole engines of these.
+TESTED = ("0.30", "0.35", "0.36")
+USE_A_TESTED_ONE = f"upgrade vllm-ext-ascend, or install vLLM {TESTED[-1]} or {FLOOR}"
+_WARNED = "EXT_ASCEND_VERSION_WARNED"  # In the environment, so that workers stay quiet.
 
 
 def release_line(version: str) -> str:
@@ -24,55 +30,63 @@ def vllm_line() -> str:
     return release_line(version)
 
 
+def is_older(line: str, other: str) -> bool:
+    """A checkout with no tags calls itself 0.1.dev or dev, and is taken to be new."""
+    from packaging.version import Version
+
+    return line not in ("0.1", "dev") and Version(line) < Version(other)
+
+
+def before(line: str) -> bool:
+    return is_older(vllm_line(), line)
+
+
 def require_supported(feature: str) -> None:
-    if vllm_line() not in SUPPORTED:
-        raise InputError(
-            f"{feature} cannot work on vLLM {vllm_line()}; install vLLM {' or '.join(SUPPORTED)}"
+    if before(FLOOR):
+        raise InputError(f"{feature} cannot work on vLLM {vllm_line()}; install {FLOOR} or later")
+
+
+def warn_if_untested() -> None:
+    if vllm_line() in TESTED or _WARNED in os.environ:
+        return
+    os.environ[_WARNED] = "1"
+    if before(FLOOR):
+        logger.warning("vllm-ext-ascend is off: it needs vLLM %s or later", FLOOR)
+    else:
+        logger.warning(
+            "vllm-ext-ascend is not tested on vLLM %s. It refuses a feature whose hooks do not "
+            "fit; `vllm-ext-ascend doctor` lists them.",
+            vllm_line(),
         )
-
-
-def has_v1_sampler() -> bool:
-    return vllm_line() == "0.30"
-
-
-def loses_recurrent_states() -> bool:
-    """Whether a step with fewer drafts than usual continues from the wrong state."""
-    return vllm_line() == "0.30"
-
-
-def takes_cpu_patches() -> bool:
-    return vllm_line() == "0.30"
-
-
-def needs_model_type() -> bool:
-    """Whether vLLM cannot tell LongCat-Flash's from its architecture."""
-    return vllm_line() == "0.30"
 
 
 def scales_latent_norms() -> bool:
     """Whether upstream's LongCat-Flash scales them itself as they load."""
-    return vllm_line() != "0.30"
+    return not before("0.32")
 
 
 def prefills_float16_delta_nets() -> bool:
     """Whether vllm-ascend reads a float16 model's prompts with Triton, not with its BF16 kernel."""
-    return vllm_line() != "0.30"
+    return not before("0.35")
 
 
 def is_plain_attention(group: Any) -> bool:
     """Whether a group of the cache holds a key and a value for each token, and no other layout."""
     home = import_module("vllm.v1.kv_cache_interface")
-    if vllm_line() == "0.30":
+    if before("0.35"):
         return type(group.kv_cache_spec) is home.FullAttentionSpec
     return {type(spec) for spec in group.kv_cache_specs.values()} == {home.AttentionSpec}
 
 
 def load_chat_template(template: str | None) -> str | None:
-    home = "entrypoints" if vllm_line() == "0.30" else "renderers"
+    home = "entrypoints" if before("0.32") else "renderers"
     return import_module(f"vllm.{home}.chat_utils").load_chat_template(template)
 
 
+def qwen3_5_module() -> str:
+    """From 0.34 on, each kind of device has classes of its own."""
+    return f"vllm.{'model_executor.models' if before('0.34') else 'models'}.qwen3_5"
+
+
 def qwen3_5_class() -> Any:
-    """From 0.35 on, each kind of device has classes of its own."""
-    home = "model_executor.models" if vllm_line() == "0.30" else "models"
-    return import_module(f"vllm.{home}.qwen3_5").Qwen3_5ForConditionalGeneration
+    return import_module(qwen3_5_module()).Qwen3_5ForConditionalGeneration

@@ -20,6 +20,7 @@ class LongcatMoe(upstream.LongcatMoe):
         spread = get_current_vllm_config().parallel_config.enable_expert_parallel
 
         def real_experts(**arguments: Any) -> Any:
+            """Kernels must get no identity expert."""
             arguments.update(
                 zero_expert_type=None,
                 e_score_correction_bias=None,

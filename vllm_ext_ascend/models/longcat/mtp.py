@@ -60,6 +60,7 @@ class LongCatFlashMTP(Drafter, upstream.LongCatFlashMTP):
         return super().__new__(cls)
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
+        # The target's tables are shared, so none is allocated.
         with rebound(
             upstream,
             LongCatMultiTokenPredictorLayer=LongCatMultiTokenPredictorLayer,

@@ -5,6 +5,8 @@ from typing import Any
 
 ARCHITECTURE = "WeMMEmbedding"
 BACKBONE = "Qwen3_5ForConditionalGeneration"
+# The tokenizer mode under which vLLM finds WeMM's renderer.
+MODE = "wemm"
 TEMPLATE_FILE = "embedding_chat_template.jinja"
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from vllm_ext_ascend.errors import InputError
-from vllm_ext_ascend.models.wemm import BACKBONE, dimensions, is_wemm
+from vllm_ext_ascend.models.wemm import BACKBONE, MODE, dimensions, is_wemm
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
@@ -32,26 +32,15 @@ def check_config(original: Callable[..., None], config: "VllmConfig") -> None:
         )
     if model.skip_tokenizer_init:
         raise InputError("WeMM's input format needs the tokenizer; drop --skip-tokenizer-init")
+    if model.tokenizer_mode not in ("auto", "hf", "slow", MODE):
+        raise InputError("WeMM's input format needs its own tokenizer; drop --tokenizer-mode")
+    model.tokenizer_mode = MODE
     if not model.is_matryoshka:
         model.hf_config.matryoshka_dimensions = dimensions(model.get_hidden_size())
     # The first name picks the class. vLLM looks for the backbone's to turn on its CUDA graphs.
     for holder in (model.hf_config, model.model_arch_config):
         if BACKBONE not in holder.architectures:
             holder.architectures = [*holder.architectures, BACKBONE]
-
-
-def load_renderer(
-    original: Callable[..., Any],
-    registry: Any,
-    renderer_mode: str,
-    config: "VllmConfig",
-    tokenizer: Any,
-) -> Any:
-    if not _applies(config.model_config):
-        return original(registry, renderer_mode, config, tokenizer)
-    from vllm_ext_ascend.models.wemm.renderer import WeMMRenderer
-
-    return WeMMRenderer(config, tokenizer)
 
 
 def create_io_processor(

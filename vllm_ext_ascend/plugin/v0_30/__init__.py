@@ -1,1 +1,91 @@
-"""What only vLLM 0.30 needs. Once the floor rises, this folder is deleted."""
+"""What vLLM 0.30 needs, mostly for its V1 runner, which 0.34 dropped.
+
+Once the floor reaches 0.34, this folder is deleted, with the lines of features.py that name it.
+"""
+
+import functools
+
+from vllm_ext_ascend.plugin import uses, versions
+from vllm_ext_ascend.plugin.binding import Feature, Hook
+
+_OldHook = functools.partial(Hook, when=lambda: versions.before("0.34"))
+_V2_SAMPLER = "vllm.v1.worker.gpu.spec_decode.rejection_sampler:RejectionSampler"
+
+DECISIONS = [
+    _OldHook(
+        "vllm.v1.sample.sampler:Sampler.forward",
+        "plugin.v0_30.sampler:sample",
+        "Beside a decision, other requests get minus infinity as top logprobs.",
+    ),
+    *(
+        _OldHook(
+            f"{verifier}.forward",
+            "plugin.v0_30.sampler:verify",
+            "Beside a draft, a decision gets no logprobs, or fails the engine's step.",
+        )
+        for verifier in (
+            "vllm.v1.sample.rejection_sampler:RejectionSampler",
+            "vllm_ascend.sample.rejection_sampler:AscendRejectionSampler",
+        )
+    ),
+    _OldHook(
+        f"{_V2_SAMPLER}._get_logprobs_tensors",
+        "plugin.v0_30.sampler:gather_named",
+        "Beside a draft, the V2 runner gives a decision no logprobs.",
+    ),
+    _OldHook(
+        f"{_V2_SAMPLER}._verify",
+        "plugin.v0_30.sampler:note_requests",
+        "The last hook needs to know whose rows it has.",
+    ),
+]
+DRAFT_HEAD = [
+    _OldHook(
+        f"{proposer}.load_model",
+        "draft.install:after_loading",
+        "The V1 runner's proposers, which also share the target's head as they load.",
+    )
+    for proposer in (
+        "vllm.v1.spec_decode.llm_base_proposer:SpecDecodeBaseProposer",
+        "vllm_ascend.spec_decode.llm_base_proposer:AscendSpecDecodeBaseProposer",
+    )
+]
+LONGCAT = [
+    Hook(
+        "vllm.transformers_utils.config:HFConfigParser.parse",
+        "plugin.v0_30.longcat_config:parse_config",
+        "LongCat-Flash's config names no model_type, so vLLM would need its remote code.",
+        when=lambda: versions.before("0.32"),
+    )
+]
+FEATURES = [
+    Feature(
+        "The fix for drafts on a gated delta net",
+        [
+            _OldHook(
+                "vllm.v1.attention.backends.gdn_attn:GDNAttentionMetadataBuilder.__init__",
+                "plugin.v0_30.short_steps:after_builder_init",
+                "A step with fewer drafts than usual would continue from the wrong state.",
+            ),
+            _OldHook(
+                "vllm.v1.worker.gpu_model_runner:GPUModelRunner.__init__",
+                "plugin.v0_30.short_steps:after_runner_init",
+                "It hides the accepted tokens from a step with no drafts, or after a pause.",
+            ),
+        ],
+        lambda c: uses.delta_net(c) and c.speculative_config,
+    ),
+    Feature(
+        "The check of the CPU backend's patches",
+        [
+            _OldHook(
+                "vllm.config.vllm:VllmConfig.try_verify_and_update_config",
+                "plugin.v0_30.cpu_engine:check_config",
+                "Without its patches, the CPU backend gives wrong drafts.",
+            )
+        ],
+        lambda c: (
+            uses.device("cpu") and (uses.mtp(c) or uses.architecture(c, "LongcatFlashForCausalLM"))
+        ),
+    ),
+]

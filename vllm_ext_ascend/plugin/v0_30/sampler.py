@@ -6,6 +6,7 @@ draft, ignore the names; V1's also kills the engine if another request asks for 
 """
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable
 from dataclasses import replace
@@ -17,6 +18,7 @@ from vllm_ext_ascend.patching import rebound
 
 # V2's sampler, between verifying some requests and gathering their logprobs.
 _VERIFIED = "ext_ascend_verified"
+_signature = functools.cache(inspect.signature)
 
 
 def sample(
@@ -68,12 +70,13 @@ def _with_named_tokens(run: Callable[[Any], Any], sampler: Any, metadata: Any, b
 
 
 def note_requests(original: Callable[..., Any], verifier: Any, *args: Any) -> Any:
-    *_, requests, rows, _ = args
-    setattr(verifier, _VERIFIED, (requests, rows))
+    given = _signature(original).bind(verifier, *args).arguments
+    setattr(verifier, _VERIFIED, (given["idx_mapping_np"], given["expanded_idx_mapping"]))
     return original(verifier, *args)
 
 
 def gather_named(original: Callable[..., Any], verifier: Any, *args: Any) -> Any:
+    """The verifier passes `compute_topk_scores` none of the tokens that a request names."""
     requests, rows = getattr(verifier, _VERIFIED)
     names = verifier.sampler.logprob_token_ids_state
     if not (widest := names.max_num_token_ids(requests)):
@@ -86,4 +89,6 @@ def gather_named(original: Callable[..., Any], verifier: Any, *args: Any) -> Any
         max_per_req_token_ids=widest,
     )
     with rebound(home, compute_topk_scores=scores):
-        return original(verifier, *args[:-1], max(args[-1], 0))
+        call = _signature(original).bind(verifier, *args)
+        call.arguments["max_num_logprobs"] = max(call.arguments["max_num_logprobs"], 0)
+        return original(*call.args)

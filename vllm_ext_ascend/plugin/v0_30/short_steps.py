@@ -28,6 +28,7 @@ def after_builder_init(
     cache = builder.kv_cache_spec
     if len(cache.shapes) == 2 and cache.num_speculative_blocks >= builder.num_spec > 0:
         builder.moves_states = True
+        builder.supports_update_block_table = False  # Which would reuse another group's `build`.
         wrap(builder, "build", functools.partial(_build, builder))
 
 

@@ -1,0 +1,336 @@
+"""Each feature, and the hooks by which it enters vLLM. Every vLLM process reads this.
+
+Each wrapper leaves a right answer as it is, unless a setting or a checkpoint asks for more. Hooks
+on one target run in the order in which they are listed.
+"""
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+from vllm_ext_ascend.constants import LOADER, METHOD
+from vllm_ext_ascend.models import CLASSES, wemm
+from vllm_ext_ascend.plugin import uses, v0_30, versions
+from vllm_ext_ascend.plugin.binding import Feature, Hook, Registration
+
+_CONFIG = "vllm.config.vllm:VllmConfig.try_verify_and_update_config"
+_LOADERS = "vllm.model_executor.model_loader"
+_CREATE_MODEL = f"{_LOADERS}.base_loader:BaseModelLoader.create_model"
+_MODELS = "vllm.model_executor.models"
+_WORKERS = ("vllm.v1.worker.gpu_worker:Worker", "vllm_ascend.worker.worker:NPUWorker")
+_VENDORS_DETECTION = "vllm_ascend.quantization.utils:maybe_auto_detect_quantization"
+_SIDE_FILES = "With no index, it loads every safetensors file, even a head file."
+
+
+def _model_class(architecture: str, *needs: str) -> Registration:
+    """If the class that ours extends has moved, vLLM keeps its own."""
+    path = f"vllm_ext_ascend.models.{CLASSES[architecture]}"
+    return Registration(
+        f"{_MODELS}.registry:ModelRegistry",
+        lambda registry: registry.register_model(architecture, path),
+        needs,
+    )
+
+
+# Either of the first two stops a feature that cannot work, even if the other has not bound.
+_GATES = [
+    Hook(
+        "vllm.config.vllm:VllmConfig.__post_init__",
+        "plugin.features:check_config",
+        "Refuses a feature in the front end, before any worker starts.",
+    ),
+    Hook(
+        "vllm.v1.worker.worker_base:WorkerBase.__init__",
+        "plugin.features:check_worker",
+        "Some hooks bind only in a worker.",
+    ),
+]
+_SETTINGS = [
+    *_GATES,
+    Hook(
+        _CONFIG,
+        "plugin.lifecycle:read_settings",
+        "The one step that every front end takes with a whole config, before any worker starts.",
+    ),
+]
+_LAYERS = [
+    *_SETTINGS,
+    Hook(
+        _CREATE_MODEL,
+        "plugin.lifecycle:create_model",
+        "Swaps leaves of any model class, between its construction and its weights.",
+    ),
+]
+_HEAD_REQUESTS = [
+    Hook(
+        "vllm.sampling_params:SamplingParams.verify",
+        "head.requests:verify",
+        "Refuses a request for tokens that a head lacks.",
+    ),
+    Hook(
+        "vllm.entrypoints.serve.engine.serving:BaseServing._log_inputs",
+        "head.requests:before_reply",
+        "The last step at which a streamed chat on a compact head can still get a 400.",
+    ),
+    *(
+        Hook(
+            f"{worker}.load_model",
+            "head.beside:after_loading",
+            "No extension point sees both a request and its hidden state.",
+        )
+        for worker in _WORKERS
+    ),
+]
+
+COMPRESSED_WEIGHTS = Feature(
+    "Compressed weights",
+    [
+        *_LAYERS,
+        Registration(
+            "vllm.model_executor.layers.quantization:register_quantization_config",
+            lambda _: importlib.import_module("vllm_ext_ascend.layers.config"),
+        ),
+        Hook(
+            "vllm.config.model:ModelConfig._verify_quantization",
+            "layers.claim:claim",
+            "Takes the checkpoints that vllm-ascend cannot load. vLLM's own way to claim one, "
+            "override_quantization_method, is never asked about a dense checkpoint.",
+        ),
+        Hook(
+            _VENDORS_DETECTION,
+            "plugin.vendor_config:detect_quantization",
+            "It takes our claim for the user's flag, and advises a flag under which loading fails.",
+        ),
+        Hook(
+            _VENDORS_DETECTION,
+            "plugin.vendor_config:unfuse_experts",
+            "The one call that follows the reading of a checkpoint's headers, and comes before "
+            "vllm-ascend reads its own options.",
+        ),
+        *(
+            Hook(
+                f"{worker}.reload_weights",
+                "layers.reload:reload_weights",
+                "vLLM would decode another checkpoint by the running one's quantization_config.",
+            )
+            for worker in _WORKERS
+        ),
+    ],
+    lambda c: uses.setting(c, "weights", "activations") or {LOADER, METHOD} & uses.quantizations(c),
+)
+DECISIONS = Feature("Decisions", v0_30.DECISIONS)
+FEATURES = [
+    Feature("The check of the plugin's features", _GATES, lambda _: True, optional=True),
+    COMPRESSED_WEIGHTS,
+    DECISIONS,
+    Feature(
+        "Sharing a decision's last block",
+        [
+            Hook(f"vllm.v1.core.kv_cache_manager:KVCacheManager.{name}", wrapper, reason)
+            for name, wrapper, reason in (
+                ("free", "decisions.tails:keep", "The cache drops a prompt's unfilled block."),
+                ("get_computed_blocks", "decisions.tails:resume", "Each option would compute it."),
+                (
+                    "take_kv_cache_block_copies",
+                    "decisions.tails:note_copying",
+                    "Not every scheduler copies blocks.",
+                ),
+            )
+        ],
+        lambda _: uses.decision_routes(),
+        optional=True,
+    ),
+    Feature("A compact head", [*_LAYERS, *_HEAD_REQUESTS], uses.compact_head),
+    Feature("Fitted heads", [*_SETTINGS, *_HEAD_REQUESTS], lambda c: uses.setting(c, "heads")),
+    Feature(
+        "A draft head",
+        [
+            *_SETTINGS,
+            *v0_30.DRAFT_HEAD,
+            Hook(
+                "vllm.v1.worker.gpu.spec_decode.speculator:DraftModelSpeculator.load_model",
+                "draft.install:after_loading",
+                "A drafter's head is settled only once the proposer has shared the target's.",
+            ),
+        ],
+        lambda c: uses.setting(c, "draft_head", "draft_vocab"),
+    ),
+    Feature(
+        "Skipping a head file among the weights",
+        [
+            Hook(
+                f"{_LOADERS}.default_loader:DefaultModelLoader._prepare_weights",
+                "files.side_files:prepare_weights",
+                _SIDE_FILES,
+            ),
+            Hook(
+                f"{_LOADERS}.runai_streamer_loader:RunaiModelStreamerLoader._prepare_weights",
+                "files.side_files:prepare_streamed_weights",
+                _SIDE_FILES,
+            ),
+        ],
+        lambda c: uses.compact_head(c) or uses.setting(c, "heads", "draft_vocab"),
+        optional=True,  # vLLM then stops at the file's tensors.
+    ),
+    Feature(
+        "The plugin's Qwen3-Next",
+        [
+            _model_class("Qwen3NextForCausalLM", f"{_MODELS}.qwen3_next"),
+            _model_class("Qwen3NextMTP", f"{_MODELS}.qwen3_next_mtp"),
+        ],
+        lambda c: uses.architecture(c, "Qwen3NextForCausalLM"),
+        optional=True,
+    ),
+    Feature(
+        "Qwen3-Next on Ascend",
+        [
+            Hook(
+                f"{_WORKERS[1]}.reload_weights",
+                "models.norms:fold_after_reload",
+                "A reload may write to a norm's weight directly, and leave its folded copy behind.",
+            )
+        ],
+        lambda c: uses.architecture(c, "Qwen3NextForCausalLM") and uses.device("npu"),
+    ),
+    Feature(
+        "The MTP layers of Qwen3-Next and LongCat-Flash",
+        _LAYERS,
+        lambda c: uses.architecture(c, *CLASSES) and uses.mtp(c),
+    ),
+    Feature(
+        "LongCat-Flash",
+        [
+            *_SETTINGS,
+            *v0_30.LONGCAT,
+            _model_class("LongcatFlashForCausalLM", f"{_MODELS}.longcat_flash"),
+            _model_class("LongCatFlashMTPModel", f"{_MODELS}.longcat_flash_mtp"),
+        ],
+        lambda c: uses.architecture(c, "LongcatFlashForCausalLM"),
+    ),
+    Feature(
+        "WeMM",
+        [
+            *_GATES,
+            _model_class(wemm.ARCHITECTURE, versions.qwen3_5_module()),
+            Registration(
+                f"{_MODELS}.config:MODELS_CONFIG_MAP",
+                lambda steps: steps.update({wemm.ARCHITECTURE: steps[wemm.BACKBONE]}),
+            ),
+            Registration(
+                "vllm.tokenizers.registry:TokenizerRegistry",
+                lambda registry: registry.register(wemm.MODE, *registry.tokenizers["hf"]),
+            ),
+            Registration(
+                "vllm.renderers.registry:RENDERER_REGISTRY",
+                lambda registry: registry.register(
+                    wemm.MODE, "vllm_ext_ascend.models.wemm.renderer", "WeMMRenderer"
+                ),
+            ),
+            Hook(
+                _CONFIG,
+                "models.wemm.startup:check_config",
+                "Refuses options under which WeMM would give other vectors.",
+            ),
+            Hook(
+                "vllm.entrypoints.pooling.base.io_processor:PoolingIOProcessor.__init__",
+                "models.wemm.startup:create_io_processor",
+                "A renderer sees neither a request's instruction nor an input's place in a batch.",
+            ),
+        ],
+        lambda c: wemm.is_wemm(vars(c.model_config.hf_config)),
+    ),
+    Feature(
+        "The choice of a gated delta net's dtype",
+        [
+            Hook(
+                "vllm.config.model:_get_and_verify_dtype",
+                "models.delta_net:choose_dtype",
+                "Ascend's kernels for it take BF16 alone. Only this sees an `auto` dtype.",
+            ),
+            Hook(_CONFIG, "models.delta_net:check_state", "Nor do they take a state in float16."),
+        ],
+        lambda c: uses.delta_net(c) and uses.device("npu"),
+        optional=True,  # vllm-ascend then stops at a dtype that it cannot take.
+    ),
+    # Without these, stock vLLM gives wrong answers, so a model that needs one is refused.
+    Feature(
+        "The fix for a gated delta net's first state",
+        [
+            Hook(
+                "vllm.v1.attention.backends.gdn_attn:GDNAttentionMetadataBuilder.__init__",
+                "plugin.repairs.first_state:after_builder_init",
+                "A prompt of one token would continue from another request's recurrent state.",
+            )
+        ],
+        uses.delta_net,
+    ),
+    Feature(
+        "The fix for latent attention on a CPU",
+        [
+            Hook(
+                "vllm.model_executor.layers.rotary_embedding.base:RotaryEmbedding.__init__",
+                "plugin.repairs.rotary:after_init",
+                "The CPU's kernel misreads the slices that latent attention gives it.",
+            )
+        ],
+        lambda c: uses.device("cpu") and hasattr(c.model_config.hf_text_config, "kv_lora_rank"),
+    ),
+    Feature(
+        "The fix for requests with no LoRA adapter",
+        [
+            Hook(
+                f"vllm.lora.ops.torch_ops.lora_ops:{operator}",
+                "plugin.repairs.lora:expand",
+                "A request with no adapter would get the one in the last slot.",
+                traced=True,
+            )
+            for operator in ("bgmv_expand", "bgmv_expand_slice")
+        ],
+        lambda c: c.lora_config and uses.device("cpu", "npu"),
+    ),
+    *v0_30.FEATURES,
+    # A stat logger, vLLM's public way, would undo --disable-log-stats.
+    Feature(
+        "The plugin's metrics",
+        [
+            Hook(
+                "vllm.v1.worker.worker_base:WorkerBase.__init__",
+                "plugin.metrics:after_worker_init",
+                "Workers choose the kernels, and a server can ask only through a named method.",
+            ),
+            Hook(
+                "vllm.v1.engine.async_llm:AsyncLLM.get_supported_tasks",
+                "plugin.metrics:publish",
+                "The one call that every server makes once its workers are ready.",
+            ),
+        ],
+        lambda _: True,
+        optional=True,
+    ),
+]
+
+
+@functools.cache
+def install() -> None:
+    versions.warn_if_untested()
+    for binding in dict.fromkeys(b for feature in FEATURES for b in feature.bindings):
+        binding.install()
+    if versions.vllm_line() not in versions.TESTED:
+        FEATURES[0].require()  # Nothing else would tell of it if both gates were gone.
+
+
+def check_config(original: Callable[[Any], None], config: Any) -> None:
+    _require_used(config)
+    original(config)
+
+
+def check_worker(original: Callable[..., None], worker: Any, *args: Any, **kwargs: Any) -> None:
+    original(worker, *args, **kwargs)
+    _require_used(worker.vllm_config)
+
+
+def _require_used(config: Any) -> None:
+    for feature in FEATURES:
+        if config.model_config is not None and feature.used(config):
+            feature.require()

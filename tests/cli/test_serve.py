@@ -46,6 +46,34 @@ def test_choice_joins_the_users_overrides(planned, tiny):
     assert json.loads(overrides) == {"head_dtype": "float32", "ext_ascend": {"labels": True}}
 
 
+@pytest.mark.parametrize("form", ["dots", "file", "abbreviation"])
+def test_vllm_reads_the_users_overrides_and_ours_in_any_spelling(planned, tiny, tmp_path, form):
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    theirs = {"head_dtype": "float32", "ext_ascend": {"weights": "int8"}}
+    (tmp_path / "serve.yaml").write_text(f"hf_overrides: {json.dumps(theirs)}\n")
+    given = {
+        "dots": ["--hf_overrides.head_dtype=float32", "--hf-overrides.ext_ascend.weights", "int8"],
+        "file": ["--config", str(tmp_path / "serve.yaml")],
+        "abbreviation": ["--hf-over", json.dumps(theirs)],
+    }[form]
+    _, options = planned(tiny("llama"), "--choice", *given)
+    parser = FlexibleArgumentParser()
+    parser.add_argument("--hf-overrides", type=json.loads)
+    expected = theirs | {"ext_ascend": {"weights": "int8", "labels": True}}
+    assert parser.parse_args(options).hf_overrides == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"), [("- port", "one YAML file"), ("a: [", "one YAML file"), (None, "No such")]
+)
+def test_a_bad_config_file(cli, tiny, tmp_path, text, cause):
+    if text:
+        (tmp_path / "serve.yaml").write_text(text)
+    options = ["--dry-run", "--config", tmp_path / "serve.yaml"]
+    assert cause in cli("serve", tiny("llama"), *options, fails=True)
+
+
 def test_choice_keeps_the_models_own_labels(planned, tiny, tmp_path):
     folder = shutil.copytree(tiny("llama"), tmp_path / "model")
     models.edit_config(folder, ext_ascend={"labels": ["yes", "no"]})
@@ -134,7 +162,7 @@ def test_a_drafter_gets_its_own_quantization(planned, tiny, tmp_path):
     _, (option,) = planned(tiny("llama"), f"--speculative_config={json.dumps(asked)}")
     assert json.loads(option.partition("=")[2]) == asked | {"quantization": "ext_ascend"}
     _, options = planned(tiny("llama"), "-sc.model", drafter, "--spec-tokens", 2)
-    assert options[4:] == ["--speculative-config.quantization", "ext_ascend"]
+    assert options[4:] == ["--speculative-config.quantization", '"ext_ascend"']
 
 
 def test_a_hub_name_is_detected_as_its_folder_is(planned, tiny, tmp_path, monkeypatch):
@@ -168,6 +196,7 @@ def test_keys_are_not_printed(planned, tiny, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "")  # So that the one which `serve` sets is undone.
     _, options = planned(tiny("llama"), "--api-key", "a", "b", "--port", "9", "--hf-token=c")
     assert options == ["--api-key", "***", "***", "--port", "9", "--hf-token=***"]
+    assert planned(tiny("llama"), "--api_k", "x=y")[1] == ["--api_k", "***"]
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """Print and run the `vllm serve` command for a model. Other options go to vLLM as they are."""
 
 import argparse
-import json
 import os
 import shlex
 import sys
@@ -43,7 +42,6 @@ def add_to(commands: Commands) -> None:
         "--hf-overrides",
         "--hf_overrides",
         metavar="JSON",
-        default="{}",
         help=f"as in vLLM; this plugin's settings go under {settings.KEY}",
     )
     parser.add_argument("--dry-run", action="store_true", help="check and print, but do not run")
@@ -55,43 +53,41 @@ def run(arguments: argparse.Namespace) -> None:
         raise InputError("vLLM is not installed; install this package's cuda or npu extra")
     versions.require_supported("`vllm-ext-ascend serve`")
     options = list(arguments.vllm_options)
-    overrides = _read_overrides(arguments.hf_overrides, options)
-    if token := vllm_options.value(options, "--hf-token"):
-        os.environ["HF_TOKEN"] = token  # For a private model, as vLLM will use it.
-    revision = vllm_options.value(options, "--revision")
-    load_format = (vllm_options.value(options, "--load-format") or "auto").lower()
-    found = detect(arguments.model, revision, weights=load_format in _READ_SAFETENSORS)
-    if found.quantization and not vllm_options.given(options, "--quantization", "-q"):
-        _explain(arguments.model, found)
-        options += ["--quantization", found.quantization]
-    if is_wemm(found.config):
-        if not vllm_options.given(options, "--runner"):
-            options += ["--runner", "pooling"]
-        if not found.fp8_int4:
-            overrides.setdefault("architectures", [ARCHITECTURE])
-    value = overrides.get(settings.KEY, found.config.get(settings.KEY))
-    asked = settings.parse(value, arguments.model, revision)
-    if arguments.choice and not asked.compact_head:
-        overrides[settings.KEY] = {**(value or {}), "labels": True}
-    speculative = vllm_options.speculative_config(options)
-    if found.config:  # Otherwise only vLLM can read the model, and start-up checks these.
-        check_draft_settings(asked, speculative, {**found.config, **overrides})
-    options = _with_drafters_quantization(options, speculative or {})
-    if overrides:
-        options += ["--hf-overrides", json.dumps(overrides)]
+    if arguments.hf_overrides:
+        options += [vllm_options.OVERRIDES, arguments.hf_overrides]
+    options = _completed(arguments.model, options, arguments.choice)
     # A route loads only if VLLM_PLUGINS names it, and that list filters all other plugins too.
     plugins = ",".join([*other_plugins(), _PLUGIN])
-    command = ["serve", arguments.model, *options]
-    shown = shlex.join(vllm_options.hide_keys(command))
-    print(f"VLLM_PLUGINS={shlex.quote(plugins)} vllm {shown}", flush=True)
+    shown = shlex.join([arguments.model, *vllm_options.hide_keys(options)])
+    print(f"VLLM_PLUGINS={shlex.quote(plugins)} vllm serve {shown}", flush=True)
     if not arguments.dry_run:
-        _become_vllm(command, plugins)
+        _become_vllm(["serve", arguments.model, *options], plugins)
 
 
-def _read_overrides(text: str, options: list[str]) -> dict[str, Any]:
-    if any(vllm_options.flag(option).startswith("--hf-overrides.") for option in options):
-        raise InputError("give --hf-overrides as one JSON object, not with dots")
-    return vllm_options.json_object("--hf-overrides", text)
+def _completed(model: str, options: list[str], choice: bool) -> list[str]:
+    given = vllm_options.parse(options)
+    overrides, added = vllm_options.json_object(given, vllm_options.OVERRIDES), dict[str, Any]()
+    if given.hf_token and given.hf_token[-1]:
+        os.environ["HF_TOKEN"] = given.hf_token[-1]  # For a private model, as vLLM will use it.
+    load_format = (given.load_format or "auto").lower()
+    found = detect(model, given.revision, weights=load_format in _READ_SAFETENSORS)
+    if found.quantization and not given.quantization:
+        _explain(model, found)
+        options += ["--quantization", found.quantization]
+    if is_wemm(found.config):
+        if not given.runner:
+            options += ["--runner", "pooling"]
+        if not found.fp8_int4 and "architectures" not in overrides:
+            added["architectures"] = [ARCHITECTURE]
+    stored = {} if settings.KEY in overrides else found.config.get(settings.KEY) or {}
+    asked = settings.parse(overrides.get(settings.KEY, stored), model, given.revision)
+    if choice and not asked.compact_head:
+        added[settings.KEY] = stored | {"labels": True}
+    speculative = vllm_options.speculative_config(given)
+    if found.config:  # Otherwise only vLLM can read the model, and start-up checks these.
+        check_draft_settings(asked, speculative or None, {**found.config, **overrides, **added})
+    options = _with_drafters_quantization(options, speculative)
+    return vllm_options.with_keys(options, vllm_options.OVERRIDES, added) if added else options
 
 
 def _explain(model: str, found: Detected) -> None:
@@ -111,7 +107,9 @@ def _with_drafters_quantization(options: list[str], speculative: dict[str, Any])
     if not found.quantization:
         return options
     _explain(model, found)
-    return vllm_options.with_speculative_key(options, "quantization", found.quantization)
+    return vllm_options.with_keys(
+        options, vllm_options.SPECULATIVE, {"quantization": found.quantization}
+    )
 
 
 def other_plugins() -> list[str]:

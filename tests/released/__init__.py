@@ -9,7 +9,8 @@
 | `answers.json` | Its engine and its server, in float32 on a CPU |
 
 The second release (bcd0362) wrote `fitted.safetensors`, a head file of version 2, with
-`head dense --fit`. `fitted.json` has its `Decider`'s answers.
+`head dense --fit`. `fitted.json` has its `Decider`'s answers. It also wrote `compressed/`, with
+`quantize --scheme` from a random Qwen3-MoE, and its engine gave `compressed/logits.json`.
 """
 
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The first release's files serve with its answers, even from within the model's folder."""
+"""Each release's files serve with its answers, even from within the model's folder."""
 
 import json
 import shutil
@@ -31,6 +31,14 @@ def quantized(tmp_path):
 def test_checkpoint(quantized):
     logits = run_engine(next_logits, quantized, ANSWERS["prompts"])
     torch.testing.assert_close(logits, torch.tensor(ANSWERS["logits"]), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(("scheme", "error"), [("w4a16", 1e-3), ("w8a16", 1e-3), ("w8a8", 0.02)])
+def test_compressed_tensors(scheme, error):
+    folder = RELEASED / "compressed"
+    released = torch.tensor(json.loads((folder / "logits.json").read_text())[scheme])
+    logits = run_engine(next_logits, folder / scheme, ANSWERS["prompts"], quantization="ext_ascend")
+    torch.testing.assert_close(logits, released, atol=error, rtol=0)
 
 
 def test_head_file_by_the_published_launch_line(quantized, tmp_path):

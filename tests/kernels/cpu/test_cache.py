@@ -10,7 +10,7 @@ import torch
 from vllm_ext_ascend.kernels.base import Matmul
 from vllm_ext_ascend.kernels.cpu import build, tuning
 from vllm_ext_ascend.kernels.cpu.kernel import CpuKernel
-from vllm_ext_ascend.kernels.cpu.library import Variant, load
+from vllm_ext_ascend.kernels.cpu.library import NativeMatmul, Variant, load
 from vllm_ext_ascend.weights.scheme import Inputs, Scheme
 
 CPU = torch.device("cpu")
@@ -109,8 +109,8 @@ def races(home, monkeypatch):
 
     def race(rivals):
         counts.append(tokens := len(next(iter(rivals.values()))()))
-        costs = {Variant.PANEL_INT8: 1, Variant.EXPANDED: 2, Variant.PANEL_FP32: 8.5}
-        costs[Variant.STREAM_FP32] = tokens
+        costs = {Variant.DIRECT_INT8: 1, Variant.EXPANDED: 2, Variant.PANEL_FP32: 8.5}
+        costs[Variant.DIRECT_FP32] = tokens
         return {variant: costs.get(variant, 1000) for variant in rivals}
 
     monkeypatch.setattr(tuning, "race", race)
@@ -127,7 +127,7 @@ def test_the_fastest_variant_is_chosen_once_for_all_shapes(races):
     threads = torch.get_num_threads()
     for kernel in (start(), start(rows=4000)):
         chosen = [kernel.variant(tokens) for tokens in (1, 8, 9, 16, 17, 10**6)]
-        assert chosen == ["stream fp32"] * 2 + ["panel fp32"] * 2 + ["expanded"] * 2
+        assert chosen == ["direct fp32"] * 2 + ["panel fp32"] * 2 + ["expanded"] * 2
         assert kernel.token_counts() == [1, 9, 17]
         assert Variant.EXPANDED not in kernel.choice.native
     assert races == list(tuning.COUNTS)
@@ -137,7 +137,8 @@ def test_the_fastest_variant_is_chosen_once_for_all_shapes(races):
 def test_inputs_are_rounded_only_when_asked(races):
     assert not start().rounds_inputs(512)
     asked = start(inputs=Inputs.INT8_IF_FASTER)
-    assert asked.rounds_inputs(512) == (Variant.PANEL_INT8 in load().variants)
+    offered = NativeMatmul(load(), asked.matmul, True).variants
+    assert asked.rounds_inputs(512) == (Variant.DIRECT_INT8 in offered)
 
 
 @DAMAGED

@@ -3,7 +3,7 @@
 import torch
 
 from vllm_ext_ascend.kernels.base import Kernel
-from vllm_ext_ascend.kernels.cpu.kernel import CpuKernel
+from vllm_ext_ascend.kernels.cpu.kernel import CpuKernel, CpuRowsKernel
 from vllm_ext_ascend.kernels.cpu.library import load
 
 __all__ = ["kernels"]
@@ -11,4 +11,4 @@ __all__ = ["kernels"]
 
 def kernels(device: torch.device) -> list[type[Kernel]]:
     load()
-    return [CpuKernel]
+    return [CpuKernel, CpuRowsKernel]

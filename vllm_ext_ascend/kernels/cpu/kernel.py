@@ -1,4 +1,4 @@
-"""One kernel for every scheme. It reads weights as they are stored, so it keeps no second copy."""
+"""The kernel for every scheme, on weights in strips or as they are stored."""
 
 from collections.abc import Sequence
 
@@ -11,16 +11,18 @@ from vllm_ext_ascend.weights.scheme import BITS, GROUPS, ROTATIONS
 from vllm_ext_ascend.weights.weight import QuantizedWeight
 
 
-class CpuKernel(Kernel):
-    name = "cpu"
+class CpuRowsKernel(Kernel):
+    """For tensors that must stay as they are stored, such as a table that lookups read too."""
+
+    name = "cpu by rows"
     rotates = True
 
     def __init__(
         self, matmul: Matmul, device: torch.device, library: Library | None = None
     ) -> None:
         super().__init__(matmul, device)
-        self._native = NativeMatmul(library or load(), matmul)
-        self.choice = tuning.choose(self._native.library, matmul)
+        self._native = NativeMatmul(library or load(), matmul, self.repacks)
+        self.choice = tuning.choose(self._native.library, matmul, self.repacks)
 
     @classmethod
     def takes(cls, matmul: Matmul, device: torch.device) -> bool:
@@ -53,7 +55,7 @@ class CpuKernel(Kernel):
 
     def rounds_inputs(self, tokens: int) -> bool:
         # An expert may get any smaller count.
-        return Variant.PANEL_INT8 in self.choice.native[: tokens + 1]
+        return any(Variant(v).rounds_inputs for v in set(self.choice.native[: tokens + 1]))
 
     def variant(self, tokens: int) -> str:
         return str(Variant(self._variant(tokens)))
@@ -61,3 +63,13 @@ class CpuKernel(Kernel):
     def _variant(self, tokens: int) -> int:
         best = self.choice.best
         return best[tokens if tokens < len(best) else -1]
+
+
+class CpuKernel(CpuRowsKernel):
+    """It lays a weight out in strips, which take the place of the stored tensors."""
+
+    name = "cpu"
+    repacks = True
+
+    def prepare(self, weight: QuantizedWeight) -> Operands:
+        return self._native.lay_out(super().prepare(weight))

@@ -4,15 +4,16 @@ import contextlib
 import ctypes
 import enum
 import functools
+import math
 import struct
 from collections.abc import Iterator, Sequence
 from ctypes import c_char_p, c_int, c_int64, c_void_p
 
 import torch
-from torch.nn import functional
 
 from vllm_ext_ascend.kernels.base import Matmul, Operands
 from vllm_ext_ascend.kernels.cpu.build import NATIVE, build
+from vllm_ext_ascend.weights.scheme import Inputs
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _EXPANDED_WEIGHTS = 2**21
@@ -23,11 +24,20 @@ class Variant(enum.IntEnum):
 
     STREAM_FP32 = 0
     STREAM_BF16 = 1
-    PANEL_FP32 = 2
-    PANEL_BF16 = 3
-    PANEL_INT8 = 4
-    AMX = 5
-    EXPANDED = 6
+    DIRECT_FP32 = 2
+    DIRECT_BF16 = 3
+    DIRECT_INT16 = 4
+    DIRECT_INT8 = 5
+    PANEL_FP32 = 6
+    PANEL_BF16 = 7
+    PANEL_INT8 = 8
+    AMX_BF16 = 9
+    AMX_INT8 = 10
+    EXPANDED = 11
+
+    @property
+    def rounds_inputs(self) -> bool:
+        return self.name.endswith("INT8")
 
     def __str__(self) -> str:
         return self.name.lower().replace("_", " ")
@@ -36,13 +46,15 @@ class Variant(enum.IntEnum):
 class Library:
     def __init__(self, target: Sequence[str]) -> None:
         self.name, native = build(target)
-        self.variants = {v for v in Variant if native.has_variant(v)} | {Variant.EXPANDED}
+        self.has_variant = _declare(native.has_variant, c_char_p, c_int)
+        self.strip_rows, self.strip_columns = native.strip_rows(), native.strip_columns()
         head: list[type] = [c_char_p, c_void_p, c_void_p, c_int64]
         tail: list[type] = [c_int, c_void_p, c_void_p, c_void_p]
         self.multiply = _declare(native.multiply, *head, c_void_p, c_int, *tail)
         routing = (c_void_p, c_int64, c_int64, c_char_p, c_int64)
         self.multiply_experts = _declare(native.multiply_experts, *head, *routing, *tail)
-        self.expand = _declare(native.expand, *head, *tail)
+        self.expand = _declare(native.expand, c_char_p, c_int64, c_int64, c_void_p, *tail)
+        self.lay_out = _declare(native.lay_out, c_char_p, c_int64, *[c_void_p] * 3, *tail)
         self.rotate = _declare(native.rotate, *head, c_int)
         self._set_threads = native.set_threads
 
@@ -63,19 +75,45 @@ def load(target: tuple[str, ...] = NATIVE) -> Library:
 
 
 class NativeMatmul:
-    """A library's functions for one matmul. They trust the shapes and dtypes that they get."""
+    """A library's functions for one matmul. They trust the shapes and dtypes that they get.
 
-    def __init__(self, library: Library, matmul: Matmul) -> None:
+    Their operands are in strips, as `lay_out` returns them, or else a `QuantizedWeight`'s tensors.
+    """
+
+    def __init__(self, library: Library, matmul: Matmul, in_strips: bool) -> None:
         self.library, self.rows, self.columns = library, matmul.rows, matmul.columns
-        self.dtype, scheme = matmul.dtype, matmul.scheme
+        self.dtype, self._scheme = matmul.dtype, matmul.scheme
+        scheme = matmul.scheme
         self._layout = struct.pack(  # `Layout` in job.h.
-            "7q",
+            "9q",
             2 * scheme.floating + scheme.bits // 8,
             *(matmul.rows, matmul.columns, scheme.groups(matmul.columns)),
             *(_DTYPES.index(matmul.dtype), _DTYPES.index(matmul.scale_dtype)),
-            scheme.rotation or 0,
+            *(scheme.rotation or 0, scheme.zero_points, in_strips),
         )
-        self._rotates = bool(scheme.rotation)
+        self.variants = [
+            variant
+            for variant in Variant
+            if (variant is Variant.EXPANDED or library.has_variant(self._layout, variant))
+            and not (variant.rounds_inputs and scheme.inputs is Inputs.FLOAT)
+        ]
+
+    def lay_out(self, stored: Operands) -> Operands:
+        """Copy a weight, or stacked ones, into strips. See `csrc/strip.h`."""
+        library, stored = self.library, [tensor.contiguous() for tensor in stored]
+        *outer, _, groups = stored[1].shape
+        strips = -(-self.rows // library.strip_rows)
+        columns = self.columns + -self.columns % library.strip_columns
+        widths = columns * self._scheme.bits // 8, groups, groups
+        laid = [
+            tensor.new_empty((*outer, strips, width, library.strip_rows))
+            for tensor, width in zip(stored, widths, strict=False)
+        ]
+        library.lay_out(
+            *(self._layout, math.prod(outer), *_addresses(laid)),
+            *(torch.get_num_threads(), *_addresses(stored)),
+        )
+        return laid
 
     def multiply(
         self, x: torch.Tensor, operands: Operands, bias: torch.Tensor | None, variant: int
@@ -112,33 +150,28 @@ class NativeMatmul:
         status = self.library.multiply_experts(
             *(self._layout, x.data_ptr(), out.data_ptr(), tokens * picks, ids.data_ptr()),
             *(picks if x.ndim == 2 else 1, stacked[0].shape[0], variants, len(variants) - 1),
-            *_last_arguments(stacked),
+            *(torch.get_num_threads(), *_addresses(stacked)),
         )
         if status:
-            raise _error(status)
-        return out
-
-    def expand(self, ids: torch.Tensor, operands: Operands) -> torch.Tensor:
-        """Return the values of the rows that int64 `ids` name, as rotated inputs meet them."""
-        out = ids.new_empty((*ids.shape, self.columns), dtype=self.dtype)
-        head = self._layout, ids.data_ptr(), out.data_ptr(), ids.numel()
-        if status := self.library.expand(*head, *_last_arguments(operands)):
             raise _error(status)
         return out
 
     def _multiply_expanded(
         self, x: torch.Tensor, operands: Operands, bias: torch.Tensor | None, out: torch.Tensor
     ) -> torch.Tensor:
-        if self._rotates:
+        library, threads = self.library, torch.get_num_threads()
+        if self._scheme.rotation:
             plain, x = x, torch.empty_like(x)
-            threads = torch.get_num_threads()
-            self.library.rotate(self._layout, plain.data_ptr(), x.data_ptr(), len(x), threads)
-        step = max(_EXPANDED_WEIGHTS // self.columns // 64, 1) * 64
-        ids = torch.arange(self.rows, device=x.device)
+            library.rotate(self._layout, plain.data_ptr(), x.data_ptr(), len(x), threads)
+        step = max(_EXPANDED_WEIGHTS // self.columns // library.strip_rows, 1) * library.strip_rows
         for start in range(0, self.rows, step):
-            block = slice(start, start + step)
-            dense = self.expand(ids[block], operands)
-            out[:, block] = functional.linear(x, dense, None if bias is None else bias[block])
+            block, count = slice(start, start + step), min(step, self.rows - start)
+            dense = x.new_empty(self.columns, count + -count % library.strip_rows)
+            head = self._layout, start, dense.shape[1], dense.data_ptr(), threads
+            if status := library.expand(*head, *_addresses(operands)):
+                raise _error(status)
+            dense = dense[:, :count]
+            out[:, block] = x @ dense if bias is None else torch.addmm(bias[block], x, dense)
         return out
 
 
@@ -150,9 +183,9 @@ def _declare(function: "ctypes._NamedFuncPointer", *types: type) -> "ctypes._Nam
     return function
 
 
-def _last_arguments(operands: Operands) -> tuple[int | None, ...]:
+def _addresses(operands: Operands) -> tuple[int, int, int | None]:
     zeros = operands[2].data_ptr() if len(operands) > 2 else None
-    return torch.get_num_threads(), operands[0].data_ptr(), operands[1].data_ptr(), zeros
+    return operands[0].data_ptr(), operands[1].data_ptr(), zeros
 
 
 def _error(status: int) -> Exception:

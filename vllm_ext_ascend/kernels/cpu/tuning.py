@@ -16,11 +16,12 @@ from vllm_ext_ascend.weights.scheme import Inputs
 
 # A timed count stands for those after the one before it. One matrix stands for all shapes.
 COUNTS = (1, 2, 4, 6, 8, 12, 16, 32, 64, 256)
-_ROWS, _COLUMNS = 256, 4096
+_ROWS, _COLUMNS, _ROTATION = 256, 4096, 128
 _ROUNDS = 5
 # A variant is out of a race once it has twice been this many times slower than the best.
 _HOPELESS = 1.5
-_STREAMS = (Variant.STREAM_FP32, Variant.STREAM_BF16)
+# One that is this many times slower at many tokens does not race at still more.
+_FAR = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,44 +32,38 @@ class Choice:
     native: bytes
 
 
-def candidates(library: Library, matmul: Matmul) -> list[Variant]:
-    found = set(library.variants)
-    if matmul.dtype != torch.bfloat16:
-        found -= {Variant.STREAM_BF16, Variant.PANEL_BF16, Variant.AMX}
-    if matmul.scheme.inputs is Inputs.FLOAT:
-        found -= {Variant.PANEL_INT8}
-    return sorted(found)
-
-
-def choose(library: Library, matmul: Matmul) -> Choice:
+def choose(library: Library, matmul: Matmul, in_strips: bool) -> Choice:
     scheme = matmul.scheme.weights
     if matmul.scheme.inputs is not Inputs.FLOAT:
-        scheme = dataclasses.replace(scheme, inputs=Inputs.INT8_IF_FASTER)
-    return _choose(library, Matmul(scheme, _ROWS, _COLUMNS, matmul.dtype, torch.bfloat16))
+        rotation = matmul.scheme.rotation and _ROTATION
+        scheme = dataclasses.replace(scheme, inputs=Inputs.INT8_IF_FASTER, rotation=rotation)
+    standard = Matmul(scheme, _ROWS, _COLUMNS, matmul.dtype, torch.bfloat16)
+    return _choose(library, standard, in_strips)
 
 
 @functools.cache
-def _choose(library: Library, matmul: Matmul) -> Choice:
-    key = f"{matmul} {COUNTS} {candidates(library, matmul)} {torch.__version__}"
+def _choose(library: Library, matmul: Matmul, in_strips: bool) -> Choice:
+    native_matmul = NativeMatmul(library, matmul, in_strips)
+    key = f"{matmul} {in_strips} {COUNTS} {native_matmul.variants} {torch.__version__}"
     name = f"{library.name}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.choice"
     for _, content in cache.find(name):
         return Choice(content[: len(content) // 2], content[len(content) // 2 :])
     with library.one_thread(), torch.no_grad():
-        choice = _measure(library, matmul)
+        choice = _measure(native_matmul, matmul)
     next(cache.keep(name, choice.best + choice.native), None)
     return choice
 
 
-def _measure(library: Library, matmul: Matmul) -> Choice:
-    scheme, native_matmul = matmul.scheme, NativeMatmul(library, matmul)
+def _measure(native_matmul: NativeMatmul, matmul: Matmul) -> Choice:
+    scheme = matmul.scheme
     groups = _ROWS, scheme.groups(_COLUMNS)
     ones = functools.partial(torch.ones, device="cpu")
-    operands = [
+    operands = [  # All alike, so they are the same in strips.
         ones(_ROWS, _COLUMNS * scheme.bits // 8, dtype=torch.uint8) * 0x35,
         ones(groups, dtype=matmul.scale_dtype),
         *([ones(groups, dtype=torch.int8)] if scheme.zero_points else []),
     ]
-    variants = candidates(library, matmul)
+    variants = native_matmul.variants
     best, native = bytearray(), bytearray()
     for count in COUNTS:
         x = ones(count, _COLUMNS, dtype=matmul.dtype)
@@ -78,11 +73,12 @@ def _measure(library: Library, matmul: Matmul) -> Choice:
             {v: functools.partial(native_matmul.multiply, x, operands, None, v) for v in rivals}
         )
         ranking = sorted(seconds, key=seconds.__getitem__)
-        if count >= 32 and ranking[0] not in _STREAMS:
-            variants = [v for v in variants if v not in _STREAMS]
+        fastest_native = next(v for v in ranking if v is not Variant.EXPANDED)
+        if count >= 32:
+            variants = [v for v in ranking if seconds[v] <= _FAR * seconds[fastest_native]]
         more = count + 1 - len(best)
         best.extend([ranking[0]] * more)
-        native.extend([next(v for v in ranking if v is not Variant.EXPANDED)] * more)
+        native.extend([fastest_native] * more)
     return Choice(bytes(best), bytes(native))
 
 

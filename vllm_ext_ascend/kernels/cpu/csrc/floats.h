@@ -34,7 +34,7 @@ INLINE LaneHalves to_float16(Floats x) {
 
 INLINE LaneHalves to_bfloat16(Floats x) {
   const Words bits = (Words)x, nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
-  return __builtin_convertvector(x == x ? nearest_even : Words{} + 0x7FC0, LaneHalves);
+  return to_halves(x == x ? nearest_even : Words{} + 0x7FC0);
 }
 
 // Elements from `index` on, and zeros from `end` on.

@@ -1,15 +1,9 @@
-// One weight in its stored layout, the tokens that it multiplies, and the ways to multiply.
+// One weight, the tokens that it multiplies, and the ways to multiply.
 #pragma once
 
 #include "codes.h"
 
-enum CodeType : int64_t { kInt4, kInt8, kFp4, kFp8 };
-
-template <class Use>
-INLINE auto with_codes(CodeType kind, Use use) {
-  if (kind == kInt4) return use(Int4{});
-  return kind == kInt8 ? use(Int8{}) : kind == kFp4 ? use(Fp4{}) : use(Fp8{});
-}
+enum CodeType : int64_t { kInt4, kInt8, kFp4, kFp8, kDense };
 
 // What the layers of one kernel share. library.py has the same fields.
 struct Layout {
@@ -17,13 +11,24 @@ struct Layout {
   int64_t rows, columns, groups;
   Dtype dtype, scale_dtype;
   int64_t rotation;  // The width of its blocks, or 0.
+  int64_t zero_points, in_strips;
 
-  bool nibbles() const { return kind == kInt4 || kind == kFp4; }
-  int64_t row_bytes() const { return nibbles() ? columns / 2 : columns; }
+  int bits() const { return kind == kDense ? 16 : kind == kInt4 || kind == kFp4 ? 4 : 8; }
+  int64_t row_bytes() const { return columns * bits() / 8; }
   // Shifting a column by this gives its group.
   int group_shift() const { return groups == 1 ? 31 : __builtin_ctzll(columns / groups); }
 };
 
+template <class Use>
+INLINE auto with_codes(const Layout& w, Use use) {
+  if (w.kind == kInt4) return use(Int4{});
+  if (w.kind == kInt8) return use(Int8{});
+  if (w.kind == kFp4) return use(Fp4{});
+  if (w.kind == kFp8) return use(Fp8{});
+  return w.dtype == kFloat16 ? use(Dense<kFloat16>{}) : use(Dense<kBFloat16>{});
+}
+
+// Its functions read a weight that is stored by rows.
 struct Weight : Layout {
   const char *codes, *scales, *zeros;
 
@@ -60,31 +65,30 @@ struct Weight : Layout {
 struct Token {
   const char* x;
   char* out;
+  // Set by a method whose result for this token is not exact enough. It is multiplied again.
+  bool again = false;
 };
 
 struct Job;
 constexpr int64_t kJobTokens = 516;
 
-// pack() lays out a block of tokens' inputs in `job.packed`, which has token_bytes() for each token
-// of each block. run() then computes `rows` outputs from `row` on, for tokens `first` to `end`.
-// Both start at a block's first token.
+// pack() lays out a token's inputs in `job.packed`, which has token_bytes() for each token. run()
+// then computes `rows` outputs from `row` on, for tokens `first` to `end`.
 struct Method {
   int64_t rows;
   int64_t (*token_bytes)(const Layout&);
   void (*pack)(const Job& job, int64_t token);
   void (*run)(const Job& job, int64_t row, int64_t first, int64_t end);
-  int64_t block = 1, job_tokens = kJobTokens;
-
-  int64_t whole_blocks(int64_t tokens) const { return ceil_div(tokens, block) * block; }
 };
 
 struct Job {
   Weight w;
   const char* bias;
-  const Token* tokens;
+  Token* tokens;
   int64_t count;
   const Method* method;
   char* packed;
+  char* spare_strips;  // One for each thread, if the weight is not in strips.
 
   INLINE Floats load_bias(int64_t row) const {
     return bias ? load_floats(bias, w.dtype, row, w.rows) : Floats{};

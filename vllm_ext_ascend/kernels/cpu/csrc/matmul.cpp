@@ -6,6 +6,7 @@
 #include <new>
 #include <vector>
 
+#include "direct.h"
 #include "pages.h"
 #include "panel.h"
 #include "rotation.h"
@@ -14,36 +15,63 @@
 #include "amx.h"
 #endif
 #if USE_VNNI
-#include "int8.h"
+#include "rounded_fp8.h"
 #endif
 
 namespace {
 
 enum Status { kDone, kNoMemory, kOutOfRange };
 // In the order of library.py's Variant.
-enum Variant { kStreamFp32, kStreamBf16, kPanelFp32, kPanelBf16, kPanelInt8, kAmx };
+enum Variant {
+  kStreamFp32, kStreamBf16, kDirectFp32, kDirectBf16, kDirectInt16, kDirectInt8,
+  kPanelFp32, kPanelBf16, kPanelInt8, kAmxBf16, kAmxInt8
+};
 // Jobs run together until their packed inputs take this much.
-constexpr int64_t kWaveBytes = 4 << 20;
+constexpr int64_t kWaveBytes = 4 << 20, kSurplusBytes = kSurplusTokens << 10;
 // Less work than this, in multiplications or elements, does not repay waking the threads.
 constexpr int64_t kSerialProducts = 1 << 17, kSerialElements = 1 << 15;
 
-const Method* find(CodeType kind, int variant) {
-  return with_codes(kind, [variant](auto codes) -> const Method* {
-    using Codes = decltype(codes);
-    if (variant == kStreamFp32) return &Stream<Codes, Fp32Math>::kMethod;
-    if (variant == kPanelFp32) return &Panels<FloatTiles<Fp32Math>>::kMethod;
-#if USE_BF16
-    if (variant == kStreamBf16) return &Stream<Codes, Bf16Math>::kMethod;
-    if (variant == kPanelBf16) return &Panels<FloatTiles<Bf16Math>>::kMethod;
-#endif
+// Returns null if this processor has no such variant for the layout.
+template <class Codes>
+const Method* find(const Layout& w, int variant) {
+  [[maybe_unused]] constexpr bool integers = Codes::kBias, fp8 = std::is_same_v<Codes, Fp8>;
+  if (variant == kStreamFp32 && !w.in_strips) return &Stream<Codes, Fp32Math>::kMethod;
+  if (variant == kPanelFp32) return &Panels<Codes, FloatTiles<Fp32Math>>::kMethod;
+  if constexpr (Codes::kCodes > 2) {
+    if (variant == kDirectFp32) return &Direct<Codes, FloatTerms<Codes, Fp32Math>>::kMethod;
+#ifdef MM
+    if constexpr (integers)
+      if (variant == kDirectInt16 && w.dtype != kFloat32)
+        return &Direct<Codes, Int16Terms<Codes>>::kMethod;
 #if USE_VNNI
-    if (variant == kPanelInt8) return &Panels<Int8Tiles>::kMethod;
+    if constexpr (fp8)
+      if (variant == kPanelInt8) return &Panels<Codes, RoundedFp8Tiles>::kMethod;
+    if constexpr (integers)
+#else
+    if constexpr (Codes::kCodes == 8)
+#endif
+      if (variant == kDirectInt8) return &Direct<Codes, Int8Terms<Codes>>::kMethod;
 #endif
 #if USE_AMX
-    if (variant == kAmx && amx_permitted()) return &Amx<Codes>::kMethod;
+    if constexpr (integers)
+      if (variant == kAmxInt8 && w.rotation && w.groups == 1 && !w.zero_points && amx_permitted())
+        return &Panels<Codes, AmxInt8Tiles>::kMethod;
+    if (variant == kAmxBf16 && w.dtype == kBFloat16 && amx_permitted())
+      return &Panels<Codes, AmxBf16Tiles>::kMethod;
 #endif
-    return nullptr;
-  });
+#if USE_BF16
+    if (w.dtype != kBFloat16) return nullptr;
+    if (variant == kPanelBf16) return &Panels<Codes, FloatTiles<Bf16Math>>::kMethod;
+    if constexpr (fp8)
+      if (variant == kDirectBf16) return &Direct<Codes, FloatTerms<Codes, Bf16Math>>::kMethod;
+    if (variant == kStreamBf16 && !w.in_strips) return &Stream<Codes, Bf16Math>::kMethod;
+#endif
+  }
+  return nullptr;
+}
+
+const Method* find(const Layout& w, int variant) {
+  return with_codes(w, [&](auto codes) { return find<decltype(codes)>(w, variant); });
 }
 
 // Kept between calls, since fresh pages cost more than packing them does.
@@ -57,7 +85,7 @@ char* scratch(int64_t bytes) {
 }
 
 int64_t packed_bytes(const Job& job) {
-  return job.method->whole_blocks(job.count) * job.method->token_bytes(job.w);
+  return round_up(job.count * job.method->token_bytes(job.w), 64);
 }
 
 struct Task {
@@ -72,13 +100,15 @@ struct alignas(64) Share {
 };
 
 void run_wave(Job* begin, Job* end, int64_t bytes, int threads) {
-  char* packed = scratch(bytes);
+  const Layout& layout = begin->w;
+  const int64_t spare = layout.in_strips ? 0 : threads * StripBytes(layout).all();
+  char* const spare_strips = scratch(spare + bytes + kSurplusBytes);
+  char* packed = spare_strips + spare;
   int64_t tokens = 0, count = 0;
   for (Job* job = begin; job < end; packed += packed_bytes(*job++)) {
-    job->packed = packed;
+    job->packed = packed, job->spare_strips = spare_strips;
     tokens += job->count, count += ceil_div(job->w.rows, job->method->rows);
   }
-  const Layout& layout = begin->w;
   if (tokens * layout.rows * layout.columns < kSerialProducts) threads = 1;
   // The rows left over when each thread has had as many are shared out by token.
   const int64_t even = count - count % threads;
@@ -86,7 +116,7 @@ void run_wave(Job* begin, Job* end, int64_t bytes, int threads) {
   tasks.reserve(even + threads * threads);
   for (const Job* job = begin; job < end; ++job) {
     const int64_t parts = std::clamp<int64_t>(job->count / 24, 1, threads);
-    const int64_t part = job->method->whole_blocks(ceil_div(job->count, parts));
+    const int64_t part = ceil_div(job->count, parts);
     for (int32_t row = 0; row < layout.rows; row += job->method->rows) {
       const int64_t step = int64_t(tasks.size()) < even ? job->count : part;
       for (int16_t t = 0; t < job->count; t += step)
@@ -95,7 +125,7 @@ void run_wave(Job* begin, Job* end, int64_t bytes, int threads) {
   }
   const bool pack_first = tokens * layout.columns < kSerialElements;
   for (const Job* job = begin; pack_first && job < end; ++job)
-    for (int64_t t = 0; t < job->count; t += job->method->block) job->method->pack(*job, t);
+    for (int64_t t = 0; t < job->count; ++t) job->method->pack(*job, t);
   // Each thread works through its own run of tasks, which prefetching follows, then helps others.
   std::vector<Share> shares(threads);
   for (int i = 0; i < threads; ++i) {
@@ -107,7 +137,7 @@ void run_wave(Job* begin, Job* end, int64_t bytes, int threads) {
     if (!pack_first) {
       for (const Job* job = begin; job < end; ++job) {
 #pragma omp for nowait
-        for (int64_t t = 0; t < job->count; t += job->method->block) job->method->pack(*job, t);
+        for (int64_t t = 0; t < job->count; ++t) job->method->pack(*job, t);
       }
 #pragma omp barrier
     }
@@ -119,6 +149,15 @@ void run_wave(Job* begin, Job* end, int64_t bytes, int threads) {
   }
 }
 
+void add_jobs(std::vector<Job>& jobs, const Weight& w, const char* bias, Token* tokens,
+              int64_t count, int variant) {
+  for (int64_t left = ceil_div(count, kJobTokens); left; --left) {
+    const int64_t share = ceil_div(count, left);
+    jobs.push_back({w, bias, tokens, share, find(w, variant), nullptr, nullptr});
+    tokens += share, count -= share;
+  }
+}
+
 void run(std::vector<Job>& jobs, int threads) {
   for (Job *begin = jobs.data(), *last = begin + jobs.size(), *end; begin < last; begin = end) {
     int64_t bytes = packed_bytes(*begin);
@@ -126,21 +165,29 @@ void run(std::vector<Job>& jobs, int threads) {
       bytes += packed_bytes(*end);
     run_wave(begin, end, bytes, threads);
   }
-}
-
-void add_jobs(std::vector<Job>& jobs, const Weight& w, const char* bias, const Token* tokens,
-              int64_t count, int variant) {
-  const Method* method = find(w.kind, variant);
-  for (int64_t left = ceil_div(count, method->job_tokens); left; --left) {
-    const int64_t share = least(method->whole_blocks(ceil_div(count, left)), count);
-    jobs.push_back({w, bias, tokens, share, method, nullptr});
-    tokens += share, count -= share;
+  std::vector<Job> again;
+  for (const Job& job : jobs) {
+    int64_t count = 0;
+    for (const Token* token = job.tokens; token < job.tokens + job.count; ++token)
+      if (token->again) job.tokens[count++] = {token->x, token->out};
+    add_jobs(again, job.w, job.bias, job.tokens, count, count > 8 ? kPanelFp32 : kDirectFp32);
   }
+  if (!again.empty()) run(again, threads);
 }
 
-void prefer_huge_pages(const Layout& w, int64_t matrices, const char* codes, const char* scales) {
-  ::prefer_huge_pages(codes, matrices * w.rows * w.row_bytes());
-  ::prefer_huge_pages(scales, matrices * w.rows * w.groups * size_of(w.scale_dtype));
+// Returns one of the matrices that lie one after another from `first` on.
+Weight matrix(const Weight& first, int64_t index) {
+  const StripBytes strip(first);
+  const int64_t rows = index * (first.in_strips ? round_up(first.rows, kStripRows) : first.rows);
+  const int64_t row_bytes = first.in_strips ? strip.codes / kStripRows : first.row_bytes();
+  return {first, first.codes + rows * row_bytes, first.scales + rows * strip.scales / kStripRows,
+          first.zeros + rows * strip.zeros / kStripRows};
+}
+
+void prefer_huge_pages(const Weight& w, int64_t matrices) {
+  const Weight end = matrix(w, matrices);
+  ::prefer_huge_pages(w.codes, end.codes - w.codes);
+  ::prefer_huge_pages(w.scales, end.scales - w.scales);
 }
 
 void rotate_tokens(const Layout& w, const char* x, char* out, int64_t count, int threads) {
@@ -158,27 +205,19 @@ std::unique_ptr<char[]> use_rotated(const Layout& w, const char*& x, int64_t cou
   return copy;
 }
 
+// Writes a strip's values, with `stride` elements from one column's to the next's.
 template <class Codes>
-void expand_row(const Weight w, int64_t row, char* out) {
-  constexpr int bits = 32 / Codes::kCodes;
-  const int shift = w.group_shift();
-  const char* codes = w.codes + row * w.row_bytes();
-  float scale = 0, zero = 0;
-  for (int64_t column = 0, next = 0; column < w.columns; column += kLanes) {
-    if (column == next) {
-      const int64_t index = row * w.groups + (column >> shift);
-      scale = w.load_scales(index, w.rows * w.groups)[0] * Codes::kUnit;
-      zero = w.zeros ? int8_t(w.zeros[index]) / Codes::kUnit : 0;
-      next += int64_t{1} << shift;
+void expand_strip(const Weight w, const Strip strip, char* out, int64_t stride) {
+  Sums scales;
+  strip.load_scales(0, scales);
+  const auto write = [&](int64_t i, int v, const Floats* values, Floats scale) INLINED {
+    if (w.groups == 1) scale *= scales[v];
+    for (int j = 0; j < Codes::kCodes; ++j) {
+      const int64_t index = (i * Codes::kCodes + j) * stride + v * kLanes;
+      store_floats(out, w.dtype, index, w.columns * stride, values[j] * scale);
     }
-    const int64_t at = column * bits / 8;
-    Words words = (Words)widen(load_some<LaneBytes>(codes + at, w.row_bytes() - at));
-    if (bits == 4)
-      words = (Words)permute((Floats)words, lane_numbers() >> 1) >> (Words)(lane_numbers() % 2 * 4);
-    Floats values[Codes::kCodes];
-    Codes::floats(words, values);
-    store_floats(out, w.dtype, column, w.columns, (values[0] - zero) * scale);
-  }
+  };
+  strip.decode<Codes>(w, 0, padded_columns(w), write);
 }
 
 }  // namespace
@@ -186,7 +225,11 @@ void expand_row(const Weight w, int64_t row, char* out) {
 #pragma GCC visibility push(default)
 extern "C" {
 
-int has_variant(int variant) { return find(kInt4, variant) != nullptr; }
+int has_variant(const Layout* layout, int variant) { return find(*layout, variant) != nullptr; }
+
+int strip_rows() { return kStripRows; }
+
+int strip_columns() { return kStripColumns; }
 
 void set_threads(int threads) { omp_set_num_threads(threads); }
 
@@ -200,13 +243,14 @@ int multiply(const Layout* layout, const char* x, char* out, int64_t count, cons
              int variant, int threads, const char* codes, const char* scales,
              const char* zeros) try {
   const int64_t size = size_of(layout->dtype);
-  prefer_huge_pages(*layout, 1, codes, scales);
+  const Weight w{*layout, codes, scales, zeros};
+  prefer_huge_pages(w, 1);
   const auto rotated = use_rotated(*layout, x, count, threads);
   std::vector<Token> tokens(count);
   for (int64_t t = 0; t < count; ++t)
     tokens[t] = {x + t * layout->columns * size, out + t * layout->rows * size};
   std::vector<Job> jobs;
-  add_jobs(jobs, {*layout, codes, scales, zeros}, bias, tokens.data(), count, variant);
+  add_jobs(jobs, w, bias, tokens.data(), count, variant);
   run(jobs, threads);
   return kDone;
 } catch (const std::bad_alloc&) {
@@ -220,7 +264,8 @@ int multiply_experts(const Layout* layout, const char* x, char* out, int64_t cou
                      int64_t last, int threads, const char* codes, const char* scales,
                      const char* zeros) try {
   const int64_t size = size_of(layout->dtype), out_bytes = layout->rows * size;
-  prefer_huge_pages(*layout, experts, codes, scales);
+  const Weight first{*layout, codes, scales, zeros};
+  prefer_huge_pages(first, experts);
   std::vector<int64_t> starts(experts + 1);
   for (int64_t i = 0; i < count; ++i) {
     if (ids[i] >= experts) return kOutOfRange;
@@ -235,10 +280,9 @@ int multiply_experts(const Layout* layout, const char* x, char* out, int64_t cou
       tokens[--starts[ids[i]]] = {x + i / sharing * layout->columns * size, out + i * out_bytes};
   std::vector<Job> jobs;
   for (int64_t e = 0; e < experts; ++e) {
-    const int64_t picks = starts[e + 1] - starts[e], group = e * layout->rows * layout->groups;
-    const Weight w{*layout, codes + e * layout->rows * layout->row_bytes(),
-                   scales + group * size_of(layout->scale_dtype), zeros ? zeros + group : nullptr};
-    add_jobs(jobs, w, nullptr, tokens.data() + starts[e], picks, variants[least(picks, last)]);
+    const int64_t picks = starts[e + 1] - starts[e];
+    const int variant = variants[least(picks, last)];
+    add_jobs(jobs, matrix(first, e), nullptr, tokens.data() + starts[e], picks, variant);
   }
   run(jobs, threads);
   return kDone;
@@ -246,16 +290,33 @@ int multiply_experts(const Layout* layout, const char* x, char* out, int64_t cou
   return kNoMemory;
 }
 
-// Writes the values of the rows that `ids` name.
-int expand(const Layout* layout, const int64_t* ids, char* out, int64_t count, int threads,
-           const char* codes, const char* scales, const char* zeros) {
+// Writes the values of `count` rows from `row` on, transposed. Both are multiples of a strip.
+int expand(const Layout* layout, int64_t row, int64_t count, char* out, int threads,
+           const char* codes, const char* scales, const char* zeros) try {
   const Weight w{*layout, codes, scales, zeros};
-  for (int64_t i = 0; i < count; ++i)
-    if (ids[i] < 0 || ids[i] >= w.rows) return kOutOfRange;
-  const auto write = with_codes(w.kind, [](auto kind) { return expand_row<decltype(kind)>; });
+  char* spares = scratch(threads * StripBytes(w).all());
+  const auto write = with_codes(w, [](auto kind) { return expand_strip<decltype(kind)>; });
 #pragma omp parallel for num_threads(threads) if (count * w.columns >= kSerialElements)
-  for (int64_t i = 0; i < count; ++i) write(w, ids[i], out + i * w.columns * size_of(w.dtype));
+  for (int64_t i = 0; i < count; i += kStripRows)
+    write(w, Strip(w, row + i, spares), out + i * size_of(w.dtype), count);
   return kDone;
+} catch (const std::bad_alloc&) {
+  return kNoMemory;
+}
+
+// Copies matrices that are stored by rows into strips.
+void lay_out(const Layout* layout, int64_t matrices, char* to_codes, char* to_scales,
+             char* to_zeros, int threads, const char* codes, const char* scales,
+             const char* zeros) {
+  Weight first{*layout, codes, scales, zeros};
+  first.in_strips = false;
+  const StripBytes bytes(first);
+  const int64_t strips = ceil_div(first.rows, kStripRows);
+  const bool large = matrices * first.rows * first.columns >= kSerialProducts;
+#pragma omp parallel for num_threads(threads) if (large)
+  for (int64_t i = 0; i < matrices * strips; ++i)
+    lay_strip(matrix(first, i / strips), i % strips * kStripRows, to_codes + i * bytes.codes,
+              to_scales + i * bytes.scales, to_zeros + i * bytes.zeros);
 }
 }
 #pragma GCC visibility pop

@@ -13,11 +13,11 @@
 #if USE_AVX512 && defined(__AVX512BF16__) && defined(__AVX512VBMI__)
 #define USE_BF16 1
 #endif
-#if USE_BF16 && defined(__AMX_BF16__) && defined(__linux__)
-#define USE_AMX 1
-#endif
 #if (USE_AVX512 && defined(__AVX512VNNI__)) || (USE_AVX2 && defined(__AVXVNNI__))
 #define USE_VNNI 1
+#endif
+#if USE_BF16 && USE_VNNI && defined(__AMX_BF16__) && defined(__AMX_INT8__) && defined(__linux__)
+#define USE_AMX 1
 #endif
 
 #if USE_AVX512
@@ -45,11 +45,13 @@ using Floats = float __attribute__((vector_size(kVector)));
 using Ints = int32_t __attribute__((vector_size(kVector)));
 using Words = uint32_t __attribute__((vector_size(kVector), may_alias));
 using Shorts = int16_t __attribute__((vector_size(kVector)));
+using Halves = uint16_t __attribute__((vector_size(kVector)));
 using Bytes = uint8_t __attribute__((vector_size(kVector)));
 using LaneHalves = uint16_t __attribute__((vector_size(2 * kLanes)));
 using LaneBytes = int8_t __attribute__((vector_size(kLanes)));
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 constexpr int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 
 template <class T>
@@ -112,6 +114,28 @@ INLINE Floats permute(Floats values, Ints index) {
 #endif
 }
 
+// Combines all the lanes, into each of them.
+template <class V, class Combine>
+INLINE V across(V x, Combine combine) {
+  UNROLL for (int distance = 1; distance < kLanes; distance *= 2)
+    x = combine(x, (V)permute((Floats)x, lane_numbers() ^ distance));
+  return x;
+}
+
+template <class V>
+INLINE auto total(V x) {
+  return across(x, [](V a, V b) INLINED { return a + b; })[0];
+}
+
+// Stops the compiler from reordering a chain of integer sums, which would spill its terms.
+template <class V>
+INLINE V settled(V x) {
+#if defined(__AVX512F__) || USE_AVX2
+  asm("" : "+v"(x));
+#endif
+  return x;
+}
+
 INLINE Ints widen(LaneBytes x) {
 #ifdef MM
   __m128i bytes{};
@@ -127,6 +151,28 @@ INLINE Words widen(LaneHalves x) {
   return (Words)MM(cvtepu16_epi32)((HalfRaw)x);
 #else
   return __builtin_convertvector(x, Words);
+#endif
+}
+
+// For lanes from 0 to 65,535.
+INLINE LaneHalves to_halves(Words x) {
+#if USE_AVX2
+  const Raw raw = (Raw)x;
+  return (LaneHalves)_mm_packus_epi32(_mm256_castsi256_si128(raw), _mm256_extracti128_si256(raw, 1));
+#else
+  return __builtin_convertvector(x, LaneHalves);
+#endif
+}
+
+// For lanes from -128 to 127.
+INLINE LaneBytes to_bytes(Ints x) {
+#if USE_AVX2
+  const Raw raw = (Raw)x;
+  const HalfRaw halves =
+      _mm_packs_epi32(_mm256_castsi256_si128(raw), _mm256_extracti128_si256(raw, 1));
+  return (LaneBytes)_mm_packs_epi16(halves, halves)[0];
+#else
+  return __builtin_convertvector(x, LaneBytes);
 #endif
 }
 

@@ -1,5 +1,6 @@
-// For a few tokens: codes go from memory through registers into the sums. Lanes run along a row,
-// so a lane's word lies within one group, and its sum is scaled once. No weight is rounded.
+// For a few tokens and a weight that is stored by rows: codes go from memory through registers
+// into the sums. Lanes run along a row, so a lane's word lies within one group, and its sum is
+// scaled once. No weight is rounded.
 #pragma once
 
 #include "job.h"

@@ -74,6 +74,11 @@ class CompactHead(nn.Module):
                 )
         return set(self.filled)
 
+    def _register_bias(self) -> None:
+        """vLLM's Transformers backend calls this once it meets a bias among the weights."""
+        if getattr(self, "bias", None) is None:
+            self.bias = _parameter(self._shape[:1], self.weight.dtype, self._load_bias)
+
     def load_fixed_rows(self) -> None:
         if self._fixed_rows is not None:
             _feed(self.weight, self._fixed_rows)

@@ -261,9 +261,26 @@ FEATURES = [
                 "vllm.v1.attention.backends.gdn_attn:GDNAttentionMetadataBuilder.__init__",
                 "plugin.repairs.first_state:after_builder_init",
                 "A prompt of one token would continue from another request's recurrent state.",
-            )
+                when=lambda: versions.before("0.35"),
+            ),
+            Hook(
+                "vllm.v1.core.sched.scheduler:Scheduler._update_after_schedule",
+                "plugin.repairs.first_state:unpad",
+                "With drafts, such a prompt is padded, and the state would take in the padding.",
+            ),
         ],
         uses.delta_net,
+    ),
+    Feature(
+        "The fix for a video's pixels",
+        [
+            Hook(
+                _CONFIG,
+                "plugin.repairs.video_norm:check_config",
+                "On the device, they would be normalized as an image's are.",
+            )
+        ],
+        lambda c: getattr(c.model_config.multimodal_config, "mm_device_do_normalize", False),
     ),
     Feature(
         "The fix for latent attention on a CPU",

@@ -5,6 +5,8 @@ BIN := .venv/bin
 READY := .venv/.ready
 VENDOR := .venv/vendor/.ready
 NEXT := .venv-next
+# Its modules are compiled to bytecode as they are first imported, since most never are.
+NEXT_PYTEST := PYTHONDONTWRITEBYTECODE= $(NEXT)/bin/pytest -n 2 --dist loadfile
 LLAMA := build/llama
 QUICK := tests/checkpoint tests/corpora tests/files tests/kernels tests/ops tests/test_deployment.py \
 	tests/plugin/test_binding.py tests/ascend/test_double.py tests/cli/test_fit.py tests/cli/test_head.py \
@@ -40,16 +42,16 @@ test-quick: setup
 test-install: setup
 	$(BIN)/pytest tests/install
 
-$(NEXT)/.ready: setup.py requirements/next.lock requirements/next-vendor.txt | $(READY)
+$(NEXT)/.ready: setup.py scripts/fetch_vendor.py requirements/next.lock requirements/next-vendor.txt | $(READY)
 	rm -rf $(NEXT)
-	$(PYTHON) -m venv $(NEXT)
-	$(BIN)/uv pip install -q -p $(NEXT) --no-deps --compile-bytecode --require-hashes -r requirements/next.lock
+	$(BIN)/uv venv -q -p $(BIN)/python $(NEXT)
+	$(BIN)/uv pip install -q -p $(NEXT) --no-deps --require-hashes -r requirements/next.lock
 	$(BIN)/uv pip install -q -p $(NEXT) --no-deps -e .
-	$(NEXT)/bin/python scripts/fetch_vendor.py requirements/next-vendor.txt $(NEXT)/vendor
+	$(BIN)/python scripts/fetch_vendor.py requirements/next-vendor.txt $(NEXT)/vendor
 	touch $@
 
 test-next: $(NEXT)/.ready
-	VLLM_TARGET_DEVICE=cpu $(NEXT)/bin/pytest tests/next
+	$(NEXT_PYTEST) @tests/next/share.txt
 
 # Every model family in every format. It rewrites the table in docs/families.md.
 families: setup

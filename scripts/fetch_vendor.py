@@ -1,4 +1,4 @@
-"""Unpack into FOLDER what the tests read of the packages in PINS. Neither is installed."""
+"""Unpack into FOLDER what the tests read of the packages in PINS. None is installed."""
 
 import compileall
 import hashlib
@@ -27,12 +27,13 @@ def index_option() -> list[str]:
 
 
 def download(pin: str, tools: Path) -> Path:
-    requirement, _, digest = pin.partition(" --hash=sha256:")
+    arguments, _, digest = pin.partition(" --hash=sha256:")
     folder = tools.parent / digest
     folder.mkdir()
     command = [sys.executable, "-m", "unearth", *index_option(), *WHEEL, "-d", str(folder)]
     environment = os.environ | {"PYTHONPATH": str(tools)}
-    subprocess.run([*command, requirement], check=True, env=environment, stdout=subprocess.DEVNULL)
+    command += arguments.split()
+    subprocess.run(command, check=True, env=environment, stdout=subprocess.DEVNULL)
     (archive,) = folder.iterdir()
     if hashlib.sha256(archive.read_bytes()).hexdigest() != digest:
         sys.exit(f"error: {archive.name} does not have its pinned hash; check the index")
@@ -44,10 +45,12 @@ def unpack(archive: Path, folder: Path) -> None:
         with zipfile.ZipFile(archive) as wheel:
             (folder / "torch_npu.yaml").write_bytes(wheel.read(SCHEMAS))
         return
+    package = archive.name.partition("-")[0]
     with tarfile.open(archive) as source:
         for member in source:
             name = member.name.partition("/")[2]
-            if name.startswith("vllm_ascend/") and (content := source.extractfile(member)):
+            wanted = name.startswith((f"{package}/", f"{package}.egg-info/"))
+            if wanted and (content := source.extractfile(member)):
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 (folder / name).write_bytes(content.read())
 
@@ -63,7 +66,7 @@ def main() -> None:
         for pin in pins.read_text().splitlines():
             if not pin.startswith("#"):
                 unpack(download(pin, tools), folder)
-    compileall.compile_dir(folder, quiet=2)
+    compileall.compile_dir(folder / "vllm_ascend", quiet=2)
 
 
 if __name__ == "__main__":

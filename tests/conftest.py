@@ -5,14 +5,18 @@ import pytest
 import torch
 from hypothesis import settings
 
-from tests.support import models
+from tests.support import host, models
 from tests.support.ascend import ALIASING_IS_AN_ERROR
+from tests.support.host.install import install
 
 pytest.register_assert_rewrite("tests.support.oracle", "tests.support.decoding")
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=40)
 settings.load_profile("seeded")
 for variable in ("VLLM_PLUGINS", "JEV_LINEAR_HEAD"):
     os.environ.pop(variable, None)
+if host.is_needed() and not host.is_double():
+    os.environ.update(host.environment())
+    install()
 
 
 def has_npu():

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.next import stock
+from tests.support.engine import configured, in_process
 from tests.support.heads import ids_of
 
 ENV = {"VLLM_PLUGINS": "ext_ascend"}
@@ -49,7 +49,7 @@ class HandlerDouble:
         return SimpleNamespace(model_dump=lambda: {"vllm": request.model})
 
 
-def post(platform, folder, calls, supported, options):
+def post(folder, calls, supported, options):
     from fastapi.testclient import TestClient
     from vllm.entrypoints.common.cli_args import make_arg_parser
     from vllm.entrypoints.launchers.app import build_app
@@ -58,7 +58,7 @@ def post(platform, folder, calls, supported, options):
     from vllm.plugins.endpoint_plugins.interface import init_endpoint_plugins_state
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-    with platform.configured(folder, max_model_len=1024, **options) as config:
+    with configured(folder, max_model_len=1024, **options) as config:
         args = make_arg_parser(FlexibleArgumentParser()).parse_args([])
         app = build_app(args, ("generate",), config.model_config)
         app.state.engine_client = engine = EngineDouble(config)
@@ -83,7 +83,7 @@ def systemone(count, **more):
 def test_a_compact_head_is_always_ours(tiny):
     calls = [("/v1/choice", {"question": "?", "options": o}) for o in (["x", "y"], ["x"])]
     options = {"hf_overrides": {"ext_ascend": {"labels": True}}}
-    good, bad, ours, _ = stock.run(
+    good, bad, ours, _ = in_process(
         post, tiny("llama"), [*calls, systemone(2)], True, options, env=ENV
     )
     assert [option["probability"] for option in good["options"]] == pytest.approx([0.25, 0.75])
@@ -95,7 +95,7 @@ def test_a_compact_head_is_always_ours(tiny):
 def test_vllm_keeps_what_it_can_answer(tiny, supported):
     predicate = {"input": "?", "questions": [{"type": "predicate", "instructions": "?"}]}
     calls = [systemone(2), systemone(27), systemone(2, method="text"), ("/v1/decisions", predicate)]
-    few, many, asked, other, listed = stock.run(post, tiny("llama"), calls, supported, {}, env=ENV)
+    few, many, asked, other, listed = in_process(post, tiny("llama"), calls, supported, {}, env=ENV)
     assert (few == {"vllm": "tiny"}) == supported
     assert ("answers" in few) != supported
     assert [len(r["answers"]["q"]["probabilities"]) for r in (many, asked)] == [27, 2]

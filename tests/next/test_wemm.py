@@ -1,56 +1,52 @@
-"""WeMM and `fp8_int4` on the newest Transformers, and WeMM's requests on vLLM 0.35."""
+"""WeMM on what vLLM uses for a GPU alone."""
 
-from types import SimpleNamespace
+import torch
 
-import pytest
+from tests.support import oracle
+from tests.support.engine import configured, in_process
 
-from tests.layers.test_transformers import test_backbone_alone, test_logits_and_saving  # noqa: F401
-from tests.next import stock
-from tests.support import wemm
-from tests.support.engine import EngineError
-from tests.wemm.conftest import expected  # noqa: F401
-from tests.wemm.test_encode import model, test_in_order, test_instruction  # noqa: F401
+BACKBONE = "Qwen3_5ForConditionalGeneration"
 
 
-def graphs_on_cuda(platform, folder):
+def graphs_on_cuda(folder):
     from vllm.config import vllm as module
 
     overrides = {"architectures": ["WeMMEmbedding"]}
-    with platform.configured(folder, runner="pooling", hf_overrides=overrides) as config:
+    with configured(folder, runner="pooling", hf_overrides=overrides) as config:
         module.default_breakable_cudagraph_architectures = lambda: module._QWEN3_5_ARCHITECTURES
         return config.model_config.architecture, config._uses_breakable_cudagraph_by_default()
 
 
 def test_its_own_name_keeps_the_graphs_of_its_backbone(dense):
-    assert stock.run(graphs_on_cuda, dense) == ("WeMMEmbedding", True)
+    assert in_process(graphs_on_cuda, dense) == ("WeMMEmbedding", True)
 
 
-def render(platform, folder, body):
-    from vllm.entrypoints.pooling.embed.io_processor import EmbedIOProcessor
-    from vllm.entrypoints.pooling.embed.protocol import EmbeddingCompletionRequest
-    from vllm.renderers import renderer_from_config
+@torch.inference_mode()
+def read_back(folder):
+    """Return what each compressed layer makes of an identity matrix, or of all ids."""
+    from vllm import ModelRegistry
+    from vllm.model_executor.model_loader import get_model
 
-    template = SimpleNamespace(
-        chat_template=None,
-        chat_template_content_format="auto",
-        trust_request_chat_template=False,
-        default_chat_template_kwargs=None,
-    )
-    with platform.configured(folder, runner="pooling", quantization="fp8_int4") as config:
-        processor = EmbedIOProcessor(config, renderer_from_config(config), template)
-        request = EmbeddingCompletionRequest(**body)
-        unset = dict.fromkeys(("lora_request", "priorities", "prompt_extras"))
-        context = SimpleNamespace(
-            request=request, pooling_params=request.to_pooling_params(), **unset
-        )
-        inputs = processor.get_request_factory_online(context)
-        return [list(processor.render(item)["prompts"]["prompt_token_ids"]) for item in inputs]
+    ModelRegistry.register_model(BACKBONE, f"vllm.models.qwen3_5.nvidia.model:{BACKBONE}")
+    with configured(folder, dtype="bfloat16", runner="pooling", quantization="fp8_int4") as config:
+        model = get_model(vllm_config=config)
+    found = {}
+    for layer in model.modules():
+        method = getattr(layer, "quant_method", None)
+        if type(method).__name__ == "QuantizedLinearMethod":
+            matrix = method.apply(layer, torch.eye(layer.input_size, dtype=torch.bfloat16)).T
+            parts = matrix.split([part.rows for part in method.parts])
+            found |= {p.name: m for p, m in zip(method.parts, parts, strict=True)}
+        elif type(method).__name__ == "Fp8EmbeddingMethod":
+            found["embed_tokens"] = method.embedding(layer, torch.arange(layer.org_vocab_size))
+    return found
 
 
-def test_requests(published):
-    case = wemm.CASES["text"]
-    body = {"input": [case[0].strip()], "instruction": "Find it."}
-    ids = wemm.process(published, [case], "Find it.").input_ids.tolist()
-    assert stock.run(render, published, body) == ids
-    with pytest.raises(EngineError, match=r"input\[1\]: the input is empty"):
-        stock.run(render, published, {"input": ["a", ""]})
+def test_it_loads_into_the_classes_that_cuda_uses(published):
+    stored, decoded = oracle.stored_tensors(published), oracle.decoded_tensors(published)
+    modules = [name.removesuffix(".weight_scale") for name in stored if name.endswith("_scale")]
+    expected = {
+        "embed_tokens" if "embed_tokens" in name else name: decoded[f"{name}.weight"].bfloat16()
+        for name in modules
+    }
+    torch.testing.assert_close(in_process(read_back, published), expected, atol=0, rtol=2**-7)

@@ -47,14 +47,18 @@ def _server(on):
         env = ascend.environment(on)
     server = forkserver.ForkServer()
     server.set_forkserver_preload(["torch", "tests.support.preload"])
-    with mock.patch.dict(os.environ, env):
+    with mock.patch.dict(os.environ, env), mock.patch("sys.path", _path(env) + sys.path):
         server.ensure_running()
     return server
 
 
+def _path(env):
+    return list(filter(None, env.get("PYTHONPATH", "").split(os.pathsep)))
+
+
 def _enter(env, log, function, arguments):
     # A child gets the parent's path, which lacks what this server's environment adds.
-    sys.path += filter(None, os.getenv("PYTHONPATH", "").split(os.pathsep))
+    sys.path[:0] = _path(os.environ)
     os.environ.update(env)
     output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     for descriptor in (1, 2):

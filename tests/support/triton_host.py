@@ -25,13 +25,17 @@ def interpreted():
     def call(kernel, *args, **kwargs):
         return twin(kernel.fn).rewrite()(*args, **kwargs)
 
-    def patch_language(_, original=interpreter._patch_lang):
-        return original(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+    @functools.cache
+    def patch_language(original=interpreter._patch_lang):
+        """Triton would do and undo this at each launch, which takes longer than most kernels."""
+        scope = original(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+        undo.callback(scope.restore)
+        return types.SimpleNamespace(restore=lambda: None)
 
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as undo:
         patch.setattr(triton.JITFunction, "run", run)
         patch.setattr(triton.JITFunction, "__call__", call)
-        patch.setattr(interpreter, "_patch_lang", patch_language)
+        patch.setattr(interpreter, "_patch_lang", lambda _: patch_language())
         _teach_bfloat16(patch)
         yield
 
@@ -58,6 +62,8 @@ def _teach_bfloat16(patch):
 
     def binary_op(builder, left, right, operation):
         result = binary(builder, wide(left), wide(right), operation)
+        if operation.__name__.startswith(("less", "greater", "equal", "not_equal")):
+            return TensorHandle(result.data != 0, tl.int1)  # Triton labels it like its operands.
         return narrow(result.data) if left.dtype.scalar == tl.bfloat16 else result
 
     def create_dot(builder, left, right, *rest):

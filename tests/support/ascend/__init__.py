@@ -24,9 +24,10 @@ _HERE = Path(__file__).parent
 
 
 def environment(chip):
-    paths = [_HERE / "site", Path(sys.prefix) / "vendor", os.getenv("PYTHONPATH"), _HERE.parents[2]]
+    paths = [Path(sys.prefix) / "vendor", _HERE / "site", os.getenv("PYTHONPATH"), _HERE.parents[2]]
     return {
         "NPU_DOUBLE_CHIP": chip,
+        "HOST_DOUBLE": "0",
         "PYTHONPATH": os.pathsep.join(str(path) for path in paths if path),
         "HOME": _home().name,  # vllm-ascend writes logs and a config there.
         "HF_HOME": HF_HOME,

@@ -5,6 +5,8 @@ import contextlib
 import torch
 from torch import distributed
 
+_ATEN = torch.library.Library("aten", "IMPL")
+
 
 def _host(value):
     return "cpu:0" if type(value) is str and value.partition(":")[0] == "npu" else value
@@ -34,6 +36,7 @@ def install():
 
     torch.library.Library.impl = impl_on_host
     torch.histc = lambda ids, bins, **_: ids.flatten().bincount(minlength=bins)  # Of integers.
+    _ATEN.impl("mm.dtype", lambda a, b, dtype: a.to(dtype) @ b.to(dtype), "CPU")
     distributed.is_hccl_available = lambda: False
     distributed.is_backend_available = lambda name: name in ("hccl", "gloo")
     distributed.init_process_group = lambda backend=None, **options: start("gloo", **options)

@@ -109,7 +109,7 @@ class _Recorder(TorchDispatchMode):
 
 
 @contextlib.contextmanager
-def _capture(graph, **_):
+def _capture(graph, *_, **__):
     graph.capture_begin()
     with _Recorder():
         yield

@@ -4,8 +4,6 @@ import contextlib
 import importlib
 import os
 
-import torch
-
 from tests.support import npu_double
 from tests.support.ascend import devices, graphs, modules, runtime
 from vllm_ext_ascend.patching import after_import
@@ -33,7 +31,6 @@ def install():
         "vllm_ascend._310p.ops.fla.chunk_gated_delta_rule", _skip("_require_ascend_chunk_ops")
     )
     after_import("vllm_ext_ascend.kernels.selection", lambda m: _use_npu_kernels(m.PACKAGES))
-    torch.accelerator.synchronize = lambda *_: None  # Dynamo needs a function of its own.
 
 
 def _skip(name):

@@ -67,3 +67,18 @@ def install(npu):
     torch.Tensor.pin_memory = lambda x, *_, **__: x
     torch.Tensor.is_pinned = lambda *_, **__: True
     torch.Tensor.record_stream = nothing
+    _answer_for_the_accelerator(module)
+
+
+def _answer_for_the_accelerator(npu):
+    """vllm-ascend 0.35 asks `torch.accelerator`, where 0.30 asked `torch.npu`."""
+    names = (
+        "memory_stats memory_reserved memory_allocated max_memory_allocated current_stream "
+        "synchronize empty_cache reset_peak_memory_stats set_stream"
+    )
+    renamed = {"get_memory_info": "mem_get_info", "set_device_index": "set_device"}
+    for name in (*names.split(), *renamed):
+        function = getattr(npu, renamed.get(name, name))
+        # Dynamo needs a function of its own for each.
+        setattr(torch.accelerator, name, lambda *_, function=function, **__: function())
+    torch.Event = torch.Stream = Idle

@@ -11,7 +11,7 @@ from triton import _utils
 from triton.backends import backends
 from triton.backends.compiler import GPUTarget
 from triton.language.semantic import TritonSemantic
-from triton.runtime.interpreter import InterpreterBuilder, TensorHandle, interpreter_builder
+from triton.runtime.interpreter import TensorHandle, interpreter_builder
 
 from tests.support import triton_host
 from tests.support.ascend.graphs import launch
@@ -38,9 +38,6 @@ def interpreted():
     object.__setattr__(interpreter_builder.options, "sanitize_overflow", False)  # Slow.
     with triton_host.interpreted():
         triton.JITFunction.run = functools.partialmethod(_run, interpret=triton.JITFunction.run)
-        InterpreterBuilder.binary_op = functools.partialmethod(
-            _binary_op, original=InterpreterBuilder.binary_op
-        )
         yield
 
 
@@ -58,13 +55,6 @@ def _arange(semantic, start, end, *, ret_ty=None):
     """Blocks need not be a power of two."""
     kind, builder = ret_ty or tl.block_type(tl.int32, [end - start]), semantic.builder
     return semantic.tensor(builder.create_make_range(kind.to_ir(builder), start, end), kind)
-
-
-def _binary_op(builder, left, right, operation, original):
-    """The interpreter would label a comparison's result with the type of its operands."""
-    result = original(builder, left, right, operation)
-    compares = operation.__name__.startswith(("less", "greater", "equal", "not_equal"))
-    return TensorHandle(result.data != 0, tl.int1) if compares else result
 
 
 def _number(value):

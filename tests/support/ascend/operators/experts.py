@@ -86,7 +86,7 @@ def moe_gating_top_k(x, k, renorm, norm_type, group_count, routed_scaling_factor
     ids = (scores if bias_opt is None else scores + bias_opt).topk(k).indices
     weights = scores.gather(-1, ids)
     weights = weights / weights.sum(-1, keepdim=True) if renorm or norm_type else weights
-    return (weights * routed_scaling_factor).to(x.dtype), ids, scores
+    return (weights * routed_scaling_factor).to(x.dtype), ids.int(), scores
 
 
 @named.operator

@@ -15,6 +15,7 @@ from tests.support.ascend.operators import (
     drafting,
     experts,
     latent,
+    sampling,  # noqa: F401  It adds its operator as it is imported.
 )
 from tests.support.ascend.runtime import nothing
 

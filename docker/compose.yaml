@@ -5,6 +5,8 @@ services:
   npu:
     extends: {file: hosts.yaml, service: "chip-${CHIP:-a2}"}
     profiles: [npu]
+    image: vllm-ext-ascend:npu-${CHIP:-a2}
+    pull_policy: never
     build:
       context: ..
       dockerfile: docker/Dockerfile.npu

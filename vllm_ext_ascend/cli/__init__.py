@@ -13,7 +13,7 @@ from vllm_ext_ascend import __version__
 from vllm_ext_ascend.errors import InputError
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="vllm-ext-ascend", description="Compressed weights, decisions and MTP for vLLM."
     )
@@ -22,7 +22,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     for module in pkgutil.iter_modules(__path__):
         if not module.name.startswith("_"):
             importlib.import_module(f"{__name__}.{module.name}").add_to(commands)
-    argv = list(sys.argv[1:] if argv is None else argv)
     arguments, others = parser.parse_known_args(argv)
     if "vllm_options" in arguments:
         # Before MODEL, the value of an option that is unknown here would be taken for it.
@@ -31,6 +30,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments.vllm_options = others
     elif others:
         parser.error(f"unrecognized arguments: {' '.join(others)}")
+    return arguments
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = parse(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):  # Reports hold labels, in any locale.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -91,7 +91,7 @@ def require_working(device: torch.device, kernel: str, problem: str) -> None:
 def report_failure(kernel: str, scheme: str, device: torch.device, problem: str) -> None:
     logger.warning(
         "The %s kernel failed its check for %s on %s, so a slower one takes its place: %s. Please "
-        "report what `vllm-ext-ascend doctor --json` prints",
+        "send us the file that `vllm-ext-ascend report` writes",
         *(kernel, scheme, device, problem),
     )
 

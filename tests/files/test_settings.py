@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 
 from vllm_ext_ascend import settings
@@ -20,3 +22,15 @@ from vllm_ext_ascend.errors import InputError
 def test_bad_setting(value, message):
     with pytest.raises(InputError, match=message):
         settings.parse(value, ".")
+
+
+def test_files_are_found_once_and_a_saved_result_is_not_trusted(tmp_path):
+    (file := tmp_path / "rows.head").touch()
+    config = SimpleNamespace(ext_ascend={"head": "rows.head"})
+    settings.resolve(config, str(tmp_path), None)
+    settings.keep(config, head={"token_ids": [1]})
+    file.unlink()
+    assert settings.of(config, "elsewhere", None).head == file
+    config.ext_ascend = None
+    assert settings.resolve(config, str(tmp_path), None) == settings.Settings()
+    assert settings.kept(config, "head") is None

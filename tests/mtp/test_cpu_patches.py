@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import subprocess
+from unittest import mock
 
 import pytest
 import torch
@@ -127,6 +128,11 @@ def test_speculative_kernels(checkpoint, tmp_path, method):
 
 def logits_around_a_reload(llm):
     before = next_logits(llm, checks.PROMPTS[:3])
+    with (
+        mock.patch.object(cpu_patches, "pending", return_value=["expert-reload"]),
+        pytest.raises(Exception, match=r"after a reload of routed experts; run .*patch-cpu"),
+    ):
+        llm.collective_rpc("reload_weights")
     llm.collective_rpc("reload_weights")
     return next_logits(llm, checks.PROMPTS[:3]), before
 

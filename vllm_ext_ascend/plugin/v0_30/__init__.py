@@ -76,6 +76,17 @@ FEATURES = [
         lambda c: uses.delta_net(c) and c.speculative_config,
     ),
     Feature(
+        "The check of a reload of experts on a CPU",
+        [
+            _OldHook(
+                "vllm.v1.worker.gpu_worker:Worker.reload_weights",
+                "plugin.v0_30.cpu_engine:reload_weights",
+                "Without its patch, the CPU backend does not pack the experts that it reloads.",
+            )
+        ],
+        lambda c: uses.device("cpu") and c.model_config.is_moe,
+    ),
+    Feature(
         "The check of the CPU backend's patches",
         [
             _OldHook(

@@ -1,6 +1,7 @@
 """Refuse what 0.30's CPU backend would answer wrongly, or could not run."""
 
 from collections.abc import Callable
+from typing import Any
 
 from vllm.config import VllmConfig
 from vllm.platforms import current_platform
@@ -29,3 +30,21 @@ def check_config(original: Callable[..., None], config: VllmConfig) -> None:
             "vLLM's CPU backend has no kernels for MTP with prefix caching on a hybrid model; "
             "pass --no-enable-prefix-caching"
         )
+
+
+def reload_weights(original: Callable[..., None], worker: Any, *args: Any, **kwargs: Any) -> None:
+    """It refuses before any weight changes, so the model goes on serving."""
+    from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
+
+    methods = (getattr(module, "quant_method", None) for module in worker.get_model().modules())
+    dense_experts = any(isinstance(method, UnquantizedFusedMoEMethod) for method in methods)
+    if (
+        current_platform.is_cpu()
+        and dense_experts
+        and "expert-reload" in cpu_patches.pending(cpu_patches.engine_root())
+    ):
+        raise InputError(
+            "vLLM's CPU backend would answer wrongly after a reload of routed experts; run "
+            f"`{cpu_patches.COMMAND}`, and start the server again"
+        )
+    original(worker, *args, **kwargs)

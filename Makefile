@@ -56,6 +56,7 @@ test-next: $(NEXT)/.ready
 # Every model family in every format. It rewrites the table in docs/families.md.
 families: setup
 	$(BIN)/python -m tests.families.sweep
+	$(BIN)/python -m tests.families.calibration
 
 lint: setup
 	$(BIN)/ruff check .

@@ -21,6 +21,6 @@ def original(model: str) -> Path:
 def quantized(model: str, scheme: str) -> Path:
     folder = FOLDER / f"{model}-{scheme}"
     if not folder.exists():
-        options = ["--scheme", scheme, "-o", str(folder)]
+        options = ["--scheme", scheme, "--no-calibrate", "-o", str(folder)]
         subprocess.run([COMMAND, "quantize", MODELS[model], *options], check=True)
     return folder

@@ -45,7 +45,7 @@ def fidelity(folder: Path) -> Iterator[list[object]]:
     """Compare in float32 through Transformers, so that only the weights differ."""
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     original = logits(model)
-    model.load_state_dict(decoded(folder), strict=False)
+    model.load_state_dict({name: tensor for name, tensor, _ in decoded(folder)}, strict=False)
     for name, ours in logits(model).items():
         pair = (ours.log_softmax(-1), original[name].log_softmax(-1))
         divergence = functional.kl_div(*pair, log_target=True, reduction="batchmean")

@@ -20,7 +20,17 @@ from vllm_ext_ascend.kernels import Matmul, ascend
 from vllm_ext_ascend.kernels.rotating import fitted
 from vllm_ext_ascend.layers.options import VARIABLE, Options
 from vllm_ext_ascend.weights.fp8_int4 import INT4
-from vllm_ext_ascend.weights.scheme import FP8, INT8, ROTATIONS, W8A8, Inputs, Scheme, rotated
+from vllm_ext_ascend.weights.scheme import (
+    FP8,
+    INT8,
+    ROTATIONS,
+    W4A8,
+    W8A8,
+    Inputs,
+    Scheme,
+    rotated,
+    stored_rotation,
+)
 from vllm_ext_ascend.weights.weight import QuantizedWeight
 
 LAB = "GitHub's GongCheng1919/vllm-ascend910"
@@ -110,6 +120,9 @@ FORMATS: dict[str, Format] = {
     "dense": _all(None),
     "rotated W8A8": lambda linear: rotated(W8A8, linear.rows, linear.columns),
     "W8A8": _all(W8A8),
+    "W4A8": lambda linear: stored_rotation(
+        W4A8, linear.rows, linear.columns, divided=linear.name in ("o_proj", "down_proj")
+    ),
     "W8A8, down_proj dense": lambda linear: None if linear.name == "down_proj" else W8A8,
     "int4 g128": _all(Scheme(4, 128)),
     "int4 g64": _all(Scheme(4, 64)),
@@ -265,6 +278,14 @@ def _rotations(chip: str, whole: bool) -> Iterator[list[object]]:
             yield [model, rule, blocks, *cells, verdict(min(speeds), LEAST_SPEED)]
 
 
+def _w4a8(chip: str) -> Iterator[list[object]]:
+    for model, layer in LAYERS.items():
+        schemes = map(FORMATS["W4A8"], layer)
+        blocks = ", ".join(str(each.rotation) for each in schemes if each)
+        speeds = [speed(layer, FORMATS["W4A8"], tokens, chip) for tokens in TOKENS]
+        yield [model, blocks, *(f"{ratio:.2f}×" for ratio in speeds), verdict(min(speeds), 1)]
+
+
 def _two_calls(chip: str) -> Iterator[list[object]]:
     for model in ("QwQ-32B", "Llama-8B"):
         for group in (128, 64):
@@ -301,6 +322,8 @@ def main() -> None:
     for whole, what in ((False, "the linears"), (True, "a whole layer")):
         print(f"Modelled speed of rotated W8A8 over dense, for {what}.\n")
         print_table(["Model", "Rule", "Blocks", *columns, "Target"], _rotations(chip, whole))
+    print("Modelled speed of W4A8 over dense, for the linears.\n")
+    print_table(["Model", "Blocks", *columns, "Target"], _w4a8(chip))
     if chip != "950":
         print("Modelled time of int4 linears just beyond the fast template's limit.\n")
         header = ["Model", "Group", "Tokens", "One call each, µs", "As served, µs", "Saved"]

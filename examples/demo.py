@@ -47,7 +47,8 @@ def show(url: str) -> None:
 def main() -> None:
     with tempfile.TemporaryDirectory() as work:
         folder, log = Path(work) / "smollm2-fp8-int4", Path(work) / "server.log"
-        subprocess.run([COMMAND, "quantize", MODEL, "-o", folder], check=True)
+        options = ["--scheme", "fp8_int4", "--no-calibrate"]
+        subprocess.run([COMMAND, "quantize", MODEL, "-o", folder, *options], check=True)
         options = ["--enforce-eager", "--max-model-len", "1024", *PROBE_OPTIONS]
         print("\nStarting the server, which takes about a minute on a CPU:", flush=True)
         with serving([COMMAND, "serve", folder, *options], log, PROBE_ENV) as url:

@@ -16,5 +16,15 @@ def llama(tmp_path_factory):
     changes = {"head_dim": 128, "attention_bias": True, "mlp_bias": True}
     config = transformers.LlamaConfig(**models.SMALL | changes, tie_word_embeddings=True)
     models.save(transformers.LlamaForCausalLM, config, root / "dense")
-    main(["quantize", str(root / "dense"), "-o", str(root / "model")])
+    main(
+        [
+            "quantize",
+            str(root / "dense"),
+            "-o",
+            str(root / "model"),
+            "--scheme",
+            "fp8_int4",
+            "--no-calibrate",
+        ]
+    )
     return root / "model"

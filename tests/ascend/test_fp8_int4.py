@@ -31,7 +31,18 @@ MATMULS = {"npu_weight_quant_batchmatmul", "npu_grouped_matmul", "npu_quant_matm
 
 
 def quantized(source, folder, *flags):
-    main(["quantize", str(source), "-o", str(folder), *flags])
+    main(
+        [
+            "quantize",
+            str(source),
+            "-o",
+            str(folder),
+            "--scheme",
+            "fp8_int4",
+            "--no-calibrate",
+            *flags,
+        ]
+    )
     return folder
 
 

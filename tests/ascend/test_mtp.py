@@ -77,7 +77,17 @@ def test_text_and_drafts(checkpoint, on, name, options):
     [case("A2", "qwen3_next"), case("950", "longcat"), *on_devices("qwen3_next")],
 )
 def test_in_fp8_int4(checkpoint, tmp_path, on, name, options):
-    main(["quantize", str(checkpoint(name, **VARIANTS[name])), "-o", str(tmp_path / "model")])
+    main(
+        [
+            "quantize",
+            str(checkpoint(name, **VARIANTS[name])),
+            "-o",
+            str(tmp_path / "model"),
+            "--scheme",
+            "fp8_int4",
+            "--no-calibrate",
+        ]
+    )
     outcome = run_engine(speculate, tmp_path / "model", on=on, env=EXACT, **OPTIONS, **options)
     assert_speculates(outcome, tmp_path / "model", on)
 

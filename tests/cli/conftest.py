@@ -4,7 +4,8 @@ import pytest
 
 from vllm_ext_ascend.cli import main
 
-BARS = ("Quantizing", "Calibrating")
+BARS = ("Quantizing", "Calibrating", "Smoothing", "Writing", "Measuring")
+FP8_INT4 = ("--scheme", "fp8_int4", "--no-calibrate")
 
 
 @pytest.fixture

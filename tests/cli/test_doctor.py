@@ -34,7 +34,7 @@ def test_a_healthy_machine():
     assert report["features"]["Compressed weights"] is None
     assert {found["kernel"] for found in report["kernels"]} == set(survey.FORMATS)
     for found in report["kernels"]:
-        assert 0 < found["error"] < (0.1 if "W8A8" in found["kernel"] else 2**-6)
+        assert 0 < found["error"] < (0.1 if "A8" in found["kernel"] else 2**-6)
     for tokens, name in report["fastest"].items():
         speeds = {f["kernel"]: f["speed"] for f in report["kernels"] if str(f["tokens"]) == tokens}
         assert (speeds | {"dense": 1})[name] == max(1, *speeds.values())

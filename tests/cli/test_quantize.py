@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 from examples.server import COMMAND
+from tests.cli.conftest import FP8_INT4
 from tests.support import models, oracle
 
 FP8, INT4 = torch.float8_e4m3fn, torch.uint8
@@ -24,7 +25,7 @@ def test_output_and_report(cli, source, tmp_path):
     (source / "preprocessor_config.json").write_text("{}")
     (source / "pytorch_model.bin").write_text("a second copy of the weights")
     out = tmp_path / "new" / "out"
-    report = cli("quantize", source, "-o", out)
+    report = cli("quantize", source, "-o", out, *FP8_INT4)
     assert {p.name for p in out.iterdir()} - {"README.md"} == {p.name for p in source.iterdir()} - {
         "pytorch_model.bin"
     }
@@ -46,7 +47,7 @@ def test_output_and_report(cli, source, tmp_path):
         else:
             assert original.ndim == 1
             assert torch.equal(stored[name], original)
-    assert f"4 × int4 linear: mean relative error {sum(errors) / 4:.4f}" in report
+    assert f"4 × int4 g16 linear: mean relative error {sum(errors) / 4:.4f}" in report
 
 
 def save_matrices(folder, shapes, shards=1):
@@ -80,7 +81,7 @@ def test_which_matrix_gets_which_kind(cli, tmp_path):
         "lm_head": kept,
     }
     source = save_matrices(tmp_path / "in", {n: (4, 24 if "odd" in n else 32) for n in kinds})
-    cli("quantize", source, "-o", tmp_path / "out", "--keep", "asked_for")
+    cli("quantize", source, "-o", tmp_path / "out", "--keep", "asked_for", *FP8_INT4)
     stored = oracle.stored_tensors(tmp_path / "out")
     assert {name: stored[f"{name}.weight"].dtype for name in kinds} == kinds
 
@@ -89,7 +90,7 @@ def test_which_matrix_gets_which_kind(cli, tmp_path):
 def test_a_tied_head_is_dropped_only_if_it_is_a_copy(cli, source, tmp_path, factor):
     table = "model.embed_tokens.weight"
     models.edit_tensors(source, lambda t: t.update({"lm_head.weight": factor * t[table]}))
-    cli("quantize", source, "-o", tmp_path / "out")
+    cli("quantize", source, "-o", tmp_path / "out", *FP8_INT4)
     assert ("lm_head.weight" in oracle.stored_tensors(tmp_path / "out")) == (factor != 1)
 
 
@@ -153,7 +154,7 @@ def large(tmp_path_factory):
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
 def test_an_interrupted_run_leaves_no_checkpoint(large, tmp_path, how):
-    process = subprocess.Popen([COMMAND, "quantize", large, "-o", tmp_path / "out"])
+    process = subprocess.Popen([COMMAND, "quantize", large, "-o", tmp_path / "out", *FP8_INT4])
     while process.poll() is None and not list(tmp_path.glob(".*/out/*.safetensors")):
         time.sleep(0.005)
     process.send_signal(how)

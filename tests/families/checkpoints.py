@@ -18,8 +18,8 @@ _CONV_1D = ("gpt2",)
 
 
 def ours(dense, folder):
-    if not main(["quantize", str(dense), "-o", str(folder), "--scheme", "w4a16"]):
-        _write_twin(dense, folder, decoded(folder))
+    if not main(["quantize", str(dense), "-o", str(folder), "--scheme", "w4a16", "--no-calibrate"]):
+        write_twin(dense, folder, decoded(folder))
 
 
 def gptq(dense, folder):
@@ -59,7 +59,7 @@ def _write(dense, folder, method, spec, routers):
     values |= {f"{name}.weight": values[f"{name}.weight"].T for name in names if transposed}
     values = {name: tensor.clone() for name, tensor in values.items()}
     shutil.rmtree(layouts.decoded(folder))
-    _write_twin(dense, folder, values)
+    write_twin(dense, folder, values)
     return names
 
 
@@ -74,7 +74,7 @@ def _unstack(tensors):
                     tensors[f"{block}.{index}.{leaf}_proj.weight"] = matrix.clone()
 
 
-def _write_twin(dense, folder, values):
+def write_twin(dense, folder, values):
     """Store `values` under the names and in the shapes of the dense model."""
 
     def replace(tensors):

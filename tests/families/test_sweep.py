@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.families import catalog, sweep
+from tests.families import calibration, catalog, sweep
 
 OURS, GPTQ, AWQ, INT8 = sweep.COLUMNS
 # Each family with its columns, and lines that the log must have.
@@ -23,6 +23,11 @@ def test_a_family_answers_as_its_decoded_twin(name, capsys):
     assert sweep.verdicts(name, columns) == dict.fromkeys(columns, sweep.RIGHT)
     log = capsys.readouterr().out
     assert [line for line in lines if line not in log] == []
+
+
+@pytest.mark.parametrize("name", ["llama4_text", "gemma4_text with shared KV", "falcon", "mamba2"])
+def test_a_family_gains_from_calibration(name):
+    assert calibration.verdict(name) == calibration.GAINS
 
 
 def test_the_manual_has_every_family_and_no_wrong_answer():

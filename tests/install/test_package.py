@@ -36,7 +36,9 @@ def test_quantize_serve_and_doctor(source, clone, bin_folder, tiny, tmp_path):
         (package,) = tmp_path.glob("*.whl")
     output(pip, "install", "--no-deps", "--force-reinstall", package)
     shutil.rmtree(clone)
-    output(command, "quantize", tiny("llama"), "-o", "model")
+    output(
+        command, "quantize", tiny("llama"), "-o", "model", "--scheme", "fp8_int4", "--no-calibrate"
+    )
     kernels = json.loads(output(command, "doctor", "--json"))["kernels"]
     variants = {kernel["route"].split()[0] for kernel in kernels}
     assert variants & {"stream", "panel"}

@@ -18,6 +18,7 @@ from vllm_ext_ascend.weights.scheme import FP8, INT8, W8A8, Inputs, Scheme
 
 MAY_ROUND = Scheme(8, inputs=Inputs.INT8_IF_FASTER)
 ROTATED = Scheme(8, inputs=Inputs.INT8, rotation=128)
+W4A8 = Scheme(4, inputs=Inputs.INT8, rotation=64)
 
 
 @pytest.mark.parametrize(
@@ -42,6 +43,10 @@ ROTATED = Scheme(8, inputs=Inputs.INT8, rotation=128)
         ("A2", ROTATED, 1, ["rotate", "quant"]),
         ("A3", ROTATED, 300, ["rotate", "quant"]),
         ("950", ROTATED, 1, ["quant"]),
+        ("A2", W4A8, 1, ["rotate", "grouped w4a8"]),
+        ("A3", W4A8, 2100, ["rotate", "grouped w4a8"]),
+        ("950", W4A8, 300, ["grouped w4a8"]),
+        ("310P", W4A8, 1, []),
         ("A2", Scheme(4, 16), 300, ["grouped antiquant"]),
         ("A2", FP8, 1, []),
         ("950", Scheme(4, 16), 300, ["reg_base"] * 2),
@@ -109,6 +114,32 @@ def test_a_matrix_too_wide_for_the_operators_is_expanded_in_blocks(monkeypatch):
     assert_product(kernel.apply(x, kernel.prepare(weight), None), x, dense, None)
 
 
+@pytest.mark.parametrize(
+    ("chip", "rows", "columns"), [("A2", 9, 27648), ("950", 9, 18944), ("A2", 65544, 128)]
+)
+def test_w4a8_beyond_its_operators_limits(chip, rows, columns):
+    weight, dense = random_weight(W4A8, rows, columns)
+    x, bias = torch.randn(3, columns).half(), torch.randn(rows).half()
+    with npu_double.installed(chip) as double, using(ascend.kernels(CPU)):
+        kernel = kernels.select(Matmul.of(weight, x.dtype), CPU)
+        operands = kernel.prepare(weight)
+        with double.graph_rules():
+            result = kernel.apply(x, operands, bias)
+    assert kernel.name.endswith("w4a8")
+    assert_product(result, x, dense, bias, 0.05)
+
+
+def test_w4a8_experts_take_running_sums_too():
+    weight, dense = random_weight(W4A8, 3, 64, 128)
+    x = torch.randn(5, 128).half()
+    with npu_double.installed("A2") as double, using(ascend.kernels(CPU)):
+        kernel = kernels.select(Matmul.of(weight, x.dtype), CPU, experts=True)
+        operands, ends = kernel.prepare_experts(weight), torch.tensor([1, 2, 5])
+        with double.graph_rules():
+            result = kernel.apply_sorted(x, operands, ends, counted=False)
+    assert_product(result[2:], x[2:], dense[2], None, 0.05)
+
+
 def test_a_broken_operator_leaves_the_next_tuned_kernel():
     def broken(*_, **__):
         raise RuntimeError("error 561000")
@@ -162,7 +193,7 @@ def test_experts_are_served_by_a_chip_that_ignores_offsets_for_groups(scheme):
     assert_product(result[:, 0], x, dense[1], None, kernel.slack)
 
 
-@pytest.mark.parametrize("scheme", [Scheme(4, 16), ROTATED], ids=str)
+@pytest.mark.parametrize("scheme", [Scheme(4, 16), ROTATED, W4A8], ids=str)
 def test_a_reload_after_level_2_sleep_restores_what_layers_share(scheme):
     weight, dense = random_weight(scheme, 64, 256)
     x = torch.randn(2, 256).half()

@@ -16,12 +16,13 @@ from vllm_ext_ascend.kernels import Matmul, ascend, dispatch, selection
 from vllm_ext_ascend.kernels.check import check
 from vllm_ext_ascend.kernels.reference import Reference
 from vllm_ext_ascend.kernels.rotating import fitted
-from vllm_ext_ascend.weights.scheme import FP8, INT8, W8A8, Inputs, Scheme
+from vllm_ext_ascend.weights.scheme import FP8, INT8, W4A8, W8A8, Inputs, Scheme
 from vllm_ext_ascend.weights.weight import QuantizedWeight
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 EVERY_SCHEME = pytest.mark.parametrize("scheme", SCHEMES, ids=str)
 ROUNDED = [W8A8, replace(W8A8, rotation=128), replace(INT8, inputs=Inputs.INT8_IF_FASTER)]
+ROUNDED += [replace(W4A8, rotation=64)]
 FP8_CODES = torch.tensor([code for code in range(256) if code % 128 != 127], dtype=torch.uint8)
 
 

@@ -57,6 +57,12 @@ def test_rotated_int8_is_well_above_dense(layer, whole):
         assert traffic.speed(layer, FORMATS["rotated W8A8"], tokens, whole=whole) >= 1.3
 
 
+@pytest.mark.parametrize("model", traffic.LAYERS)
+def test_w4a8_is_never_slower_than_dense(model):
+    for tokens in (1, 17, 512):
+        assert traffic.speed(traffic.LAYERS[model], FORMATS["W4A8"], tokens) >= 1
+
+
 @pytest.mark.parametrize(("name", "tokens"), [("int4 g128", 24), ("int4 g64", 12)])
 def test_two_calls_are_made_only_where_they_pay(monkeypatch, name, tokens):
     def one_and_served(linear):

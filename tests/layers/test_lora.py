@@ -1,15 +1,18 @@
 """A LoRA adapter on a quantized base, against Transformers with the adapter merged in."""
 
 import json
+import shutil
 
 import pytest
 import torch
 from safetensors.torch import save_file
 
-from tests.support import layouts, oracle
+from tests.quantizer import families
+from tests.support import layouts, models, oracle
 from tests.support.decoding import Decoded, assert_decodes_like, decode
 from tests.support.engine import PROMPTS, run_engine
 from tests.support.layouts import LINEARS, Spec
+from vllm_ext_ascend.quantizer.convert import quantize
 
 TARGETS = ["qkv_proj", "o_proj", "gate_up_proj", "down_proj"]
 ADAPTED = ["self_attn.k_proj", "self_attn.o_proj", "mlp.up_proj"]
@@ -25,7 +28,8 @@ def decode_with(llm, adapter):
 
 
 @pytest.mark.parametrize(
-    ("on", "layout"), [("cpu", "fp8_int4"), ("cpu", "gptq"), ("cpu", "rotated"), ("A2", "rotated")]
+    ("on", "layout"),
+    [("cpu", "fp8_int4"), ("cpu", "gptq"), ("cpu", "rotated"), ("A2", "rotated"), ("cpu", "w4a8")],
 )
 @torch.no_grad()
 def test_an_adapter_changes_quantized_layers(tiny, tmp_path, on, layout):
@@ -37,6 +41,10 @@ def test_an_adapter_changes_quantized_layers(tiny, tmp_path, on, layout):
     elif layout == "rotated":  # The adapter needs its inputs unrotated.
         base = reference = tiny("llama")
         options["hf_overrides"] = {"ext_ascend": {"weights": "int8"}}
+    elif layout == "w4a8":
+        quantize(str(tiny("llama")), base := tmp_path / "base", scheme=layout)
+        reference = shutil.copytree(tiny("llama"), tmp_path / "twin")
+        models.edit_tensors(reference, lambda tensors: tensors.update(families.decoded(base)))
     merged, tensors = oracle.transformers_model(reference), {}
     torch.manual_seed(0)
     for name in (f"model.layers.1.{leaf}" for leaf in ADAPTED):

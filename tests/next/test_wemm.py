@@ -37,7 +37,7 @@ def read_back(folder):
             matrix = method.apply(layer, torch.eye(layer.input_size, dtype=torch.bfloat16)).T
             parts = matrix.split([part.rows for part in method.parts])
             found |= {p.name: m for p, m in zip(method.parts, parts, strict=True)}
-        elif type(method).__name__ == "Fp8EmbeddingMethod":
+        elif type(method).__name__ == "QuantizedEmbeddingMethod":
             found["embed_tokens"] = method.embedding(layer, torch.arange(layer.org_vocab_size))
     return found
 

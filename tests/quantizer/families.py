@@ -5,13 +5,16 @@ import json
 import torch
 import transformers
 from compressed_tensors.compressors.pack_quantized.helpers import unpack_from_int32
+from compressed_tensors.transform import TransformConfig
+from compressed_tensors.transform.utils.hadamard import deterministic_hadamard_matrix
+from compressed_tensors.utils.match import match_name
 from safetensors.torch import save_file
 
 from tests.support import models, mtp_models, oracle
-from tests.support.models import SMALL, deepseek_v3, llama, phi, qwen3_5, untied_llama
+from tests.support.models import SMALL, deepseek_v3, gemma2, llama, phi, qwen3_5, untied_llama
 from tests.support.tokenizer import tiny_tokenizer
 
-__all__ = ["deepseek_v3", "llama", "phi", "qwen3_5", "untied_llama"]
+__all__ = ["deepseek_v3", "gemma2", "llama", "phi", "qwen3_5", "untied_llama"]
 CONSOLIDATED = "consolidated.safetensors"
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 
@@ -82,7 +85,7 @@ def fuse_experts(tensors, transposed=False):
 
 def decoded(folder):
     """Return a checkpoint's float32 tensors, as compressed-tensors or the oracle decodes them."""
-    if read_config(folder)["quantization_config"]["quant_method"] == "fp8_int4":
+    if (config := read_config(folder)["quantization_config"])["quant_method"] == "fp8_int4":
         return oracle.decoded_tensors(folder)
     tensors = oracle.stored_tensors(folder)
     for name in [n.removesuffix("_scale") for n in tensors if n.endswith(".weight_scale")]:
@@ -92,7 +95,19 @@ def decoded(folder):
             tensors[name] = unpack_from_int32(packed, 32 * packed.shape[1] // shape[1], shape)
         codes = tensors[name]
         tensors[name] = codes * scales.repeat_interleave(codes.shape[1] // scales.shape[1], 1)
+        tensors[name] = _turned_back(name.removesuffix(".weight"), tensors[name], config)
     return {name: tensor.float() for name, tensor in tensors.items()}
+
+
+def _turned_back(module, weight, config):
+    transforms = TransformConfig(**config.get("transform_config", {"config_groups": {}}))
+    for transform in transforms.config_groups.values():
+        (on_inputs,) = (each for each in transform.apply if each.is_online())
+        if any(match_name(module, target) for target in on_inputs.targets):
+            block = transform.head_dim
+            matrix = deterministic_hadamard_matrix(block, torch.float32) / block**0.5
+            weight = (weight.unflatten(1, (-1, block)) @ matrix.T).flatten(1)
+    return weight
 
 
 def read_config(folder):

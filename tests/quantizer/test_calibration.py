@@ -12,6 +12,7 @@ from vllm_ext_ascend.corpora.corpus import Corpus
 from vllm_ext_ascend.quantizer import gptq
 from vllm_ext_ascend.quantizer.layerwise import Layerwise
 from vllm_ext_ascend.quantizer.plan import Target
+from vllm_ext_ascend.quantizer.skeleton import Skeleton
 from vllm_ext_ascend.quantizer.source import Source
 from vllm_ext_ascend.quantizer.windows import first_windows, spread_windows
 from vllm_ext_ascend.weights.scheme import Scheme
@@ -66,7 +67,7 @@ def test_one_layer_at_a_time_gives_what_the_whole_model_gives(dense, name):
     watch(whole.get_decoder().layers[-1].post_attention_layernorm, expected)
     whole(torch.tensor([ids]))
     source = Source(str(folder))
-    model = Layerwise(source, source.family, [ids], torch.device("cpu"))
+    model = Layerwise(Skeleton(source, torch.device("cpu")), [ids])
     watch(model.layers[-1].post_attention_layernorm, seen)
     for _ in model:
         assert sum(any(not p.is_meta for p in layer.parameters()) for layer in model.layers) == 1
@@ -77,11 +78,17 @@ def test_one_layer_at_a_time_gives_what_the_whole_model_gives(dense, name):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     ("name", "scheme"),
-    [("llama", "w4a16"), ("gemma3", "w4a16"), ("mixtral", "w4a16"), ("untied_llama", "fp8_int4")],
+    [
+        ("llama", "w4a16"),
+        ("gemma3", "w4a16"),
+        ("mixtral", "w4a16"),
+        ("untied_llama", "fp8_int4"),
+        ("mixtral", "w4a8"),
+    ],
 )
 def test_it_lowers_the_error_and_keeps_the_format(cli, dense, corpus, out, name, scheme, device):
     source, plain = dense(name), out.with_name("plain")
-    cli("quantize", source, "-o", plain, "--scheme", scheme)
+    cli("quantize", source, "-o", plain, "--scheme", scheme, "--no-calibrate")
     cli(
         "quantize", source, "-o", out, "--scheme", scheme, "--calibrate", corpus, "--device", device
     )
@@ -104,7 +111,7 @@ def test_unreached_experts_are_rounded_plainly_and_counted(cli, dense, corpus, o
     models.edit_tensors(source, lambda t: t[bias.replace(".1.", ".0.")].zero_())
     mtp_models.shuffle_shards(source)
     few = ["--calibrate", corpus, "--calibration-tokens", 64]
-    cli("quantize", source, "-o", plain, "--scheme", "w4a16")
+    cli("quantize", source, "-o", plain, "--scheme", "w4a16", "--no-calibrate")
     report = cli("quantize", source, "-o", out, "--scheme", "w4a16", *few)
     ours, theirs = decoded(out), decoded(plain)
     same = [n for n in ours if ".experts." in n and torch.equal(ours[n], theirs[n])]
@@ -131,7 +138,7 @@ def test_fused_experts_calibrate_as_single_ones_do(cli, dense, corpus, out):
         (lambda _, corpus: corpus.unlink(), [], "is not a file"),
         (lambda *_: None, ["--device", "tpu"], "--device tpu cannot be used"),
         (lambda f, _: (f / "tokenizer.json").unlink(), [], "has no tokenizer"),
-        (lambda f, _: models.edit_config(f, architectures=["New"]), [], "drop --calibrate"),
+        (lambda f, _: models.edit_config(f, architectures=["New"]), [], "pass --no-calibrate"),
     ],
 )
 def test_what_cannot_be_calibrated(cli, dense, corpus, out, change, options, message):

@@ -7,8 +7,9 @@ import torch
 import transformers
 from safetensors import safe_open
 
+from tests.cli.conftest import FP8_INT4
 from tests.quantizer import families
-from tests.support import models, oracle
+from tests.support import float_layouts, layouts, models, oracle
 from vllm_ext_ascend.quantizer import source as source_module
 
 INDEX = "model.safetensors.index.json"
@@ -56,7 +57,7 @@ def test_a_tensor_that_transformers_splits_fills_each_part(cli, tmp_path, out):
     shapes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
     config = transformers.NomicBertConfig(**shapes, num_hidden_layers=1, vocab_size=models.VOCAB)
     models.save(transformers.NomicBertModel, config, tmp_path / "in")
-    cli("quantize", tmp_path / "in", "-o", out)
+    cli("quantize", tmp_path / "in", "-o", out, *FP8_INT4)
     assert oracle.stored_tensors(out)["encoder.layers.0.attn.Wqkv.weight"].dtype == torch.uint8
 
 
@@ -91,7 +92,7 @@ def test_absent_keys_take_the_familys_defaults(cli, tmp_path, out):
     models.edit_config(source, tie_word_embeddings=None, num_hidden_layers=None, layer_types=None)
     table = "model.embed_tokens.weight"
     models.edit_tensors(source, lambda t: t.update({"lm_head.weight": t[table].clone()}))
-    cli("quantize", source, "-o", out)
+    cli("quantize", source, "-o", out, *FP8_INT4)
     stored = oracle.stored_tensors(out)
     assert "lm_head.weight" not in stored
     dtypes = [stored[f"model.layers.{n}.mlp.up_proj.weight"].dtype for n in (25, 26)]
@@ -101,7 +102,7 @@ def test_absent_keys_take_the_familys_defaults(cli, tmp_path, out):
 @pytest.mark.parametrize(("width", "dtype"), [(4304, torch.bfloat16), (128, torch.uint8)])
 def test_a_vision_mlp_is_compressed_where_vllm_can_build_it_so(cli, tmp_path, out, width, dtype):
     families.gemma3(tmp_path / "in", width)
-    cli("quantize", tmp_path / "in", "-o", out)
+    cli("quantize", tmp_path / "in", "-o", out, *FP8_INT4)
     stored = oracle.stored_tensors(out)
     assert [t.dtype for name, t in stored.items() if name.endswith("0.mlp.fc1.weight")] == [dtype]
 
@@ -146,3 +147,34 @@ def test_each_shard_is_opened_once(cli, dense, out, monkeypatch):
     monkeypatch.setattr(source_module, "safe_open", counting)
     cli("quantize", source := dense("llama"), "-o", out)
     assert sorted(opened) == sorted(source.glob("*.safetensors"))
+
+
+@pytest.mark.parametrize("kind", float_layouts.KINDS)
+def test_fp8_and_fp4_give_what_their_values_give(cli, dense, out, tmp_path, kind):
+    source = float_layouts.save(dense("deepseek_v3"), tmp_path / "source", kind, block=(32, 64))
+    scales = {"model.layers.0.self_attn.k_scale": torch.ones(())}
+    models.edit_tensors(source, lambda tensors: tensors.update(scales))
+    twin = layouts.decoded(source)
+    stored = oracle.stored_tensors(source)
+    encoded = {name.rpartition(".")[0] for name in stored if "weight_scale" in name}
+    names = [f"{module}.weight" for module in encoded]
+    models.edit_tensors(twin, lambda t: t.update({name: t[name].bfloat16() for name in names}))
+    assert "The source is in FP" in cli("quantize", source, "-o", out)
+    cli("quantize", twin, "-o", tmp_path / "expected")
+    ours, expected = families.decoded(out), families.decoded(tmp_path / "expected")
+    assert ours.keys() == expected.keys()
+    for name, tensor in expected.items():
+        assert (ours[name] - tensor).norm() <= 0.002 * tensor.norm(), name
+    assert families.read_config(out) == families.read_config(tmp_path / "expected")
+    assert not (out / "hf_quant_config.json").exists()
+
+
+def test_a_source_in_fp8_is_calibrated(cli, dense, out, tmp_path):
+    source = float_layouts.save(dense("llama"), tmp_path / "source")
+    options = ["--scheme", "w4a8", "--calibration-tokens", 64]
+    assert "64 tokens of its own text" in cli("quantize", source, "-o", out, *options)
+
+
+def test_a_source_in_integers_is_refused(cli, dense, out, tmp_path):
+    cli("quantize", dense("llama"), "-o", tmp_path / "int8")
+    assert "already quantized" in cli("quantize", tmp_path / "int8", "-o", out, fails=True)

@@ -10,6 +10,7 @@ from tests.support import models, oracle
 from tests.support.engine import PROMPTS, WITHOUT_PLUGIN, next_logits, run_engine
 
 IDS = torch.tensor([PROMPTS[1]])
+PLAIN = "--no-calibrate"
 
 
 def distance(ours, right):
@@ -36,7 +37,9 @@ def schemes(folder):
 )
 def test_transformers_loads_it(cli, dense, out, name, scheme):
     source = dense(name)
-    assert "Transformers 5.14 cannot" not in cli("quantize", source, "-o", out, "--scheme", scheme)
+    assert "Transformers 5.14 cannot" not in cli(
+        "quantize", source, "-o", out, "--scheme", scheme, PLAIN
+    )
     tensors, original = decoded(out), load(source).state_dict()
     expected = load(out, tensors)
     for key, tensor in expected.state_dict().items():
@@ -61,7 +64,7 @@ def test_transformers_loads_it(cli, dense, out, name, scheme):
 def test_group_sizes(cli, tmp_path, out, width, options, up, down):
     config = transformers.LlamaConfig(**models.SMALL | {"intermediate_size": width})
     models.save(transformers.LlamaForCausalLM, config, tmp_path / "in")
-    cli("quantize", tmp_path / "in", "-o", out, "--scheme", "w4a16", *options)
+    cli("quantize", tmp_path / "in", "-o", out, "--scheme", "w4a16", PLAIN, *options)
     found = schemes(out)
     assert len(found) == 14
     assert [found[f"model.layers.1.mlp.{leaf}_proj"] for leaf in ("up", "down")] == [up, down]
@@ -73,7 +76,17 @@ def test_group_sizes(cli, tmp_path, out, width, options, up, down):
         (["--scheme", "w4a16", "--group-size", 48], "use 16, 32, 64, 128"),
         (["--scheme", "w4a16", "--group-size", 0], "use 16, 32, 64, 128"),
         (["--scheme", "w8a8", "--group-size", 64], "drop --group-size"),
-        (["--group-size", 64], "add --scheme w4a16"),
+        (["--scheme", "w4a8", "--group-size", 64], "drop --group-size"),
+        (["--scheme", "fp8_int4", "--group-size", 64], "use --scheme w4a16"),
+        (["--scheme", "w4a16", "--column", "text"], "--column needs --calibrate CORPUS"),
+        (["--calibrate", "--no-calibrate"], "contradict each other"),
+        (["--max-size", "1MB", "--no-calibrate"], "drop --no-calibrate"),
+        (["--max-size", "1MB", "--scheme", "w8a8"], "cannot mix w8a8"),
+        (
+            ["--chip", "ascend 910B4", "--scheme", "w4a16"],
+            "not fast on --chip A2; use --scheme w4a8",
+        ),
+        (["--chip", "310p", "--group-size", 64], "not fast on --chip 310P"),
         (["--device", "cpu"], "--device needs --calibrate"),
     ],
 )
@@ -86,9 +99,9 @@ def test_fused_experts_give_what_single_ones_give(cli, dense, out, tmp_path, tra
     source = dense("qwen3_next")
     if transposed:  # As in Qwen3-VL and Llama 4, but in no Qwen3-Next.
         models.edit_config(source, architectures=["New"])
-    cli("quantize", source, "-o", out, "--scheme", "w4a16")
+    cli("quantize", source, "-o", out, "--scheme", "w4a16", PLAIN)
     models.edit_tensors(source, lambda tensors: families.fuse_experts(tensors, transposed))
-    cli("quantize", source, "-o", tmp_path / "fused", "--scheme", "w4a16")
+    cli("quantize", source, "-o", tmp_path / "fused", "--scheme", "w4a16", PLAIN)
     torch.testing.assert_close(
         oracle.stored_tensors(tmp_path / "fused"), oracle.stored_tensors(out), rtol=0, atol=0
     )
@@ -99,7 +112,7 @@ def test_fused_experts_give_what_single_ones_give(cli, dense, out, tmp_path, tra
 
 def test_granites_experts(cli, dense, out):
     source = dense("granite")
-    report = cli("quantize", source, "-o", out, "--scheme", "w8a8")
+    report = cli("quantize", source, "-o", out, "--scheme", "w8a8", PLAIN)
     assert "24 × int8 per channel expert matrix" in report
     assert "Transformers 5.14 cannot" in report
     block, ours = "model.layers.1.block_sparse_moe", decoded(out)
@@ -112,7 +125,7 @@ def test_granites_experts(cli, dense, out):
 
 def test_keep_takes_fused_projections_along(cli, dense, out):
     keep = ["--keep", "layers.0.self_attn.k_proj", "--keep", "1.block_sparse_moe.experts.2.w2"]
-    cli("quantize", dense("mixtral"), "-o", out, "--scheme", "w4a16", *keep)
+    cli("quantize", dense("mixtral"), "-o", out, "--scheme", "w4a16", PLAIN, *keep)
     found = [name.removeprefix("model.layers.") for name in schemes(out)]
     assert [name for name in found if name.startswith("0.self_attn")] == ["0.self_attn.o_proj"]
     assert [name[0] for name in found if "experts" in name] == ["0"] * 12
@@ -121,7 +134,7 @@ def test_keep_takes_fused_projections_along(cli, dense, out):
 def test_the_advice_and_the_model_card(cli, dense, out, tmp_path):
     source = dense("mixtral")
     (source / "README.md").write_bytes(b"---\r\nlicense: mit\r\n---\r\n# Title \xff\r\n")
-    report = cli("quantize", source, "-o", out)
+    report = cli("quantize", source, "-o", out, "--scheme", "fp8_int4", PLAIN)
     assert "82% of the weights stay dense" in report
     assert "--scheme w4a16" in report
     assert report.endswith(f"vllm-ext-ascend compare {source} {out} CORPUS\n")
@@ -130,7 +143,9 @@ def test_the_advice_and_the_model_card(cli, dense, out, tmp_path):
     assert before == b"---\r\nlicense: mit\r\n---\r\n"
     assert b"`fp8_int4`" in after
     assert after.endswith(b"\n\n# Title \xff\r\n")
-    assert "stay dense" not in cli("quantize", source, "-o", tmp_path / "w4", "--scheme", "w4a16")
+    assert "stay dense" not in cli(
+        "quantize", source, "-o", tmp_path / "w4", "--scheme", "w4a16", PLAIN
+    )
     assert "`w4a16`" in (tmp_path / "w4" / "README.md").read_text(errors="replace")
     assert read_config(tmp_path / "w4")["quantization_config"]["format"] == "pack-quantized"
 
@@ -140,7 +155,7 @@ def test_the_advice_and_the_model_card(cli, dense, out, tmp_path):
 )
 def test_vllm_serves_it(cli, dense, out, name, scheme):
     """Stock vLLM does, where `serve` finds that it has a kernel for this CPU."""
-    cli("quantize", dense(name), "-o", out, "--scheme", scheme)
+    cli("quantize", dense(name), "-o", out, "--scheme", scheme, PLAIN)
     if "--quantization ext_ascend" in cli("serve", out, "--dry-run"):
         options = {"quantization": "ext_ascend"}
     else:

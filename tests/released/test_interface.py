@@ -27,9 +27,10 @@ def assert_same_tensors(written, released):
 
 def test_quantize(cli, tmp_path):
     kept = "model.layers.0.mlp.down_proj.weight"
+    options = ["--output", tmp_path / "out", "--revision", "main", "--keep", "down_proj"]
     cli(
-        "quantize", DENSE, "--output", tmp_path / "out", "--revision", "main", "--keep", "down_proj"
-    )
+        "quantize", DENSE, *options, "--scheme", "fp8_int4", "--no-calibrate"
+    )  # As the changelog says.
     ours, theirs = (oracle.stored_tensors(folder) for folder in (tmp_path / "out", QUANTIZED))
     assert ours.pop(kept).dtype == torch.bfloat16
     layout = {n: (t.dtype, t.shape) for n, t in theirs.items() if not n.startswith(kept)}

@@ -199,6 +199,33 @@ def _check_antiquant(chip, x, values, scale, offset, int4):
     return "grouped antiquant", 2 * 2 * experts * depth * width
 
 
+def _w4a8(chip, x, values, scale, bias, steps, counts, dtype):
+    """CANN splits x, in place, into two int4 terms that sum to x - 8. The bias makes up for the 8.
+
+    It reads `group_list` as counts, whatever its type says.
+    """
+    experts, depth, width = values.shape
+    require(chip != "310P", "the 310P has no W4A8")
+    require(x.dtype == torch.int8 and dtype in HALF, "x must be int8, and the output 16 bits")
+    require(depth <= 18432 and depth % 64 == width % 8 == 0, "K: to 18432, by 64; N: by 8")
+    require((scale.dtype, scale.shape) == (torch.int64, (experts, 1, width)), "scale: (E, 1, N)")
+    require(bias is not None, "W4A8 needs its bias")
+    require((bias.dtype, bias.shape) == (torch.float32, (experts, width)), "dtype or shape of bias")
+    require(
+        steps is not None and (steps.dtype, steps.shape) == (torch.float32, x.shape[:1]), "steps"
+    )
+    scales = scale.contiguous().view(torch.float32)[..., 0::2]
+    out = x.new_zeros((len(x), width), dtype=dtype)
+    for e, span in enumerate(_spans(counts, True, experts, len(x))):
+        if span.start != span.stop:
+            shifted = (x[span].float() - 8) @ values[e].float()
+            out[span] = (shifted * scales[e] + bias[e]) * steps[span, None]
+    x.fill_(-1)
+    # x is rewritten, and both terms' sums pass through the workspace in 16 bits.
+    _note("grouped w4a8", 2 * x.numel() + 2 * 2 * 2 * len(x) * width)
+    return out
+
+
 @operator
 def npu_grouped_matmul(chip, *arguments):
     lists, groups, dtype = arguments[:8], arguments[8], arguments[17]
@@ -217,6 +244,8 @@ def npu_grouped_matmul(chip, *arguments):
     require(x.shape[1] == depth, "x and weight must have the same K")
     require(chip == "950" or max(depth, width) <= LONGEST, "last dimensions must be at most 65535")
     dtype = _DTYPES.get(dtype, x.dtype)
+    if scale is not None and int4:
+        return [_w4a8(chip, x, values, scale, bias, steps, groups, dtype)]
     if scale is not None:
         wanted = torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
         require(dtype in HALF and scale.dtype == wanted, "dtype of scale")

@@ -7,10 +7,12 @@ from typing import TypeAlias
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 
-def add_model_and_output(parser: argparse.ArgumentParser, output: str) -> None:
+def add_model_and_output(
+    parser: argparse.ArgumentParser, output: str, required: bool = True
+) -> None:
     parser.add_argument("model", metavar="MODEL", help="a folder or a hub name")
     parser.add_argument(
-        "-o", "--output", metavar=output, type=Path, required=True, help="must not exist yet"
+        "-o", "--output", metavar=output, type=Path, required=required, help="must not exist yet"
     )
     parser.add_argument("--revision", help="the hub branch, tag or commit to read")
 
@@ -27,13 +29,13 @@ def question(text: str) -> str:
     return text.strip()
 
 
-def add_corpus(parser: argparse.ArgumentParser, name: str, purpose: str) -> None:
+def add_corpus(parser: argparse.ArgumentParser, name: str, purpose: str, nargs: str = "+") -> None:
     """Add `name`, an option or a positional, and the other arguments of a `Corpus`."""
     parser.add_argument(
         name,
         metavar="CORPUS",
         type=Path,
-        nargs="+",
+        nargs=nargs,
         help=f"{purpose}: files or folders of text, JSON Lines, JSON, CSV or Parquet",
     )
     parser.add_argument(

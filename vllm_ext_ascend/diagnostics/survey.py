@@ -18,7 +18,7 @@ from vllm_ext_ascend.kernels.cuda.vllm_kernel import without_an_engine
 from vllm_ext_ascend.kernels.reference import Reference
 from vllm_ext_ascend.kernels.samples import sample_weight
 from vllm_ext_ascend.weights.fp8_int4 import INT4
-from vllm_ext_ascend.weights.scheme import FP8, INT8, ROTATIONS, W8A8, Scheme, rotated
+from vllm_ext_ascend.weights.scheme import FP8, INT8, ROTATIONS, W4A8, W8A8, Scheme, rotated
 
 ROWS, COLUMNS = 4096, 2048
 FORMATS = {
@@ -27,6 +27,7 @@ FORMATS = {
     "W8A16": INT8,
     "W8A8": W8A8,
     "rotated W8A8": replace(W8A8, rotation=ROTATIONS[-1]),
+    "W4A8": replace(W4A8, rotation=ROTATIONS[-1]),
     # The two of `fp8_int4`.
     "int4": INT4,
     "FP8": FP8,

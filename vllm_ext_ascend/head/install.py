@@ -20,11 +20,11 @@ from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.head.file import read_head
 from vllm_ext_ascend.head.rows import CompactHead
 from vllm_ext_ascend.head.spec import HeadSpec
-from vllm_ext_ascend.layers.embedding import Fp8EmbeddingMethod
+from vllm_ext_ascend.layers.embedding import QuantizedEmbeddingMethod
 from vllm_ext_ascend.logs import logger
 from vllm_ext_ascend.patching import wrap
 
-_READABLE = (UnquantizedEmbeddingMethod, UnquantizedLinearMethod, Fp8EmbeddingMethod)
+_READABLE = (UnquantizedEmbeddingMethod, UnquantizedLinearMethod, QuantizedEmbeddingMethod)
 
 
 class CompactLogitsProcessor(nn.Module):

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.files.values import check_values
-from vllm_ext_ascend.weights.scheme import FP8
+from vllm_ext_ascend.weights.scheme import FP8, INT8
 from vllm_ext_ascend.weights.weight import QuantizedWeight
 
 
@@ -36,7 +36,7 @@ class CompactHead(nn.Module):
         self._host_ids = list(token_ids)
         self._shape = (len(token_ids), width)
         self._fixed_rows, self._fixed_bias = fixed_rows, fixed_bias
-        self._fp8_rows: dict[str, torch.Tensor] = {}
+        self._stored_rows: dict[str, torch.Tensor] = {}
         self.token_ids: torch.Tensor
         self.register_buffer("token_ids", torch.tensor(self._host_ids), persistent=False)
         self.weight = _parameter(self._shape, dtype, self._load_weight)
@@ -58,16 +58,16 @@ class CompactHead(nn.Module):
         return wide
 
     def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> set[str]:
-        """Take tensors of the full layer: `weight`, `bias`, and `weight_scale` for an FP8 table."""
+        """Take tensors of the full layer: `weight`, `bias`, and an 8-bit table's `weight_scale`."""
         for name, tensor in weights:
             if name == "bias" and self.bias is not None and self._fixed_bias is None:
                 _feed(self.bias, tensor)
             elif self._fixed_rows is not None:
                 continue
-            elif name == "weight" and tensor.dtype != torch.float8_e4m3fn:
+            elif name == "weight" and tensor.element_size() > 1:
                 _feed(self.weight, tensor)
             elif name in ("weight", "weight_scale"):
-                self._take_fp8(name, tensor)
+                self._take_quantized(name, tensor)
             else:
                 raise InputError(
                     f"the head's tensor {name} cannot be read by rows; use a head file"
@@ -85,14 +85,15 @@ class CompactHead(nn.Module):
         if self._fixed_bias is not None:
             _feed(self.bias, self._fixed_bias)
 
-    def _take_fp8(self, name: str, tensor: torch.Tensor) -> None:
+    def _take_quantized(self, name: str, tensor: torch.Tensor) -> None:
         """Codes and scales come in either order; the second completes the rows."""
-        self._fp8_rows[name] = self._select(
-            tensor.view(torch.uint8) if name == "weight" else tensor
+        self._stored_rows[name] = self._select(
+            tensor.view(torch.uint8) if tensor.dtype == torch.float8_e4m3fn else tensor
         )
-        if len(self._fp8_rows) == 2:
-            codes, scales = self._fp8_rows.pop("weight"), self._fp8_rows.pop("weight_scale")
-            _feed(self.weight, QuantizedWeight(FP8, codes, scales).dequantize(), selected=True)
+        if len(self._stored_rows) == 2:
+            codes, scales = self._stored_rows.pop("weight"), self._stored_rows.pop("weight_scale")
+            scheme = INT8 if codes.dtype == torch.int8 else FP8
+            _feed(self.weight, QuantizedWeight(scheme, codes, scales).dequantize(), selected=True)
 
     def _select(self, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.shape[:1] != (self.vocab_size,):

@@ -9,7 +9,7 @@ from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.files.shards import FLOATS, Checkpoint, Header
 from vllm_ext_ascend.files.token_ids import check_token_ids
 from vllm_ext_ascend.files.values import check_values
-from vllm_ext_ascend.weights.scheme import FP8
+from vllm_ext_ascend.weights.scheme import FP8, INT8
 from vllm_ext_ascend.weights.weight import QuantizedWeight
 
 _HEAD = re.compile(r"((.*\.)?(lm_head|embed_out)|output|head)\.\w*weight(_packed)?")
@@ -17,15 +17,16 @@ _TABLE = re.compile(r"(.*\.)?(embed_tokens|wte|word_embeddings|tok_embeddings|em
 
 
 def read_head_rows(checkpoint: Checkpoint, token_ids: Sequence[int]) -> tuple[torch.Tensor, int]:
-    """Return the rows as they are stored (an FP8 table's in float32), and the vocabulary size."""
+    """Return the rows as they are stored (an 8-bit table's in float32), and the vocabulary size."""
     name = _find_head(checkpoint)
     header, scale_name = checkpoint.header(name), f"{name}_scale"
-    fp8_table = (
-        header.dtype == "F8_E4M3"
+    by_row = (
+        header.dtype in ("F8_E4M3", "I8")
         and scale_name in checkpoint.shard_of
-        and checkpoint.header(scale_name) == Header("BF16", (header.shape[0], 1))
+        and f"{name}_zero_point" not in checkpoint.shard_of
+        and checkpoint.header(scale_name) in (Header(f, (header.shape[0], 1)) for f in FLOATS)
     )
-    if not fp8_table and header.dtype not in FLOATS:
+    if not by_row and header.dtype not in FLOATS:
         raise InputError(
             f"{name} is quantized ({header}); write the head file from the unquantized model"
         )
@@ -33,10 +34,11 @@ def read_head_rows(checkpoint: Checkpoint, token_ids: Sequence[int]) -> tuple[to
     check_token_ids("the labels", token_ids, vocab_size, f"use the tokenizer that fits {name}")
     rows = checkpoint.read_rows(name, token_ids)
     check_values(name, rows)
-    if fp8_table:
+    if by_row:
         scale = checkpoint.read_rows(scale_name, token_ids)
         check_values(scale_name, scale)
-        rows = QuantizedWeight(FP8, rows.view(torch.uint8), scale).dequantize()
+        scheme, codes = (INT8, rows) if header.dtype == "I8" else (FP8, rows.view(torch.uint8))
+        rows = QuantizedWeight(scheme, codes, scale).dequantize()
     return rows, vocab_size
 
 

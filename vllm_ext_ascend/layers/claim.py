@@ -12,6 +12,7 @@ from vllm_ext_ascend.constants import LOADER, METHOD, MODELSLIM_FILE
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.layers.vendor import vendor_refuses
 from vllm_ext_ascend.logs import logger
+from vllm_ext_ascend.weights.compressed_tensors import needs_plugin
 from vllm_ext_ascend.weights.layouts import LAYOUTS, method_of
 
 # vLLM's own names for a layout, which a user may have passed.
@@ -37,7 +38,10 @@ def claim(original: Callable[[ModelConfig], None], model: ModelConfig) -> None:
     elif (method := method_of(declared)) in LAYOUTS and method != METHOD:
         names = (None, method, f"auto_{method}", f"{method}_marlin", *_STOCK_NAMES.get(method, ()))
         if model.quantization in names and (
-            rounds_weights or rounds_inputs or vendor_refuses(model, declared)
+            rounds_weights
+            or rounds_inputs
+            or needs_plugin(declared)
+            or vendor_refuses(model, declared)
         ):
             model.quantization = LOADER
     if rounds_weights and (model.quantization or method_of(declared)) not in (LOADER, METHOD):

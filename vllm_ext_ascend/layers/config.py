@@ -21,7 +21,7 @@ from vllm_ext_ascend.constants import LOADER, METHOD
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.files.shards import Checkpoint, Header
 from vllm_ext_ascend.layers.inventory import Inventory
-from vllm_ext_ascend.layers.options import Options, requested_int8
+from vllm_ext_ascend.layers.options import Options, asked_int8, requested_int8
 from vllm_ext_ascend.weights.layout import Layout
 from vllm_ext_ascend.weights.layouts import layout_of, method_of
 
@@ -37,7 +37,8 @@ class ExtAscendConfig(QuantizationConfig):
         super().__init__()
         self.layout = layout  # None for a dense checkpoint.
         self.options = Options(
-            "cuda" if current_platform.is_cuda_alike() else current_platform.device_name
+            "cuda" if current_platform.is_cuda_alike() else current_platform.device_name,
+            int8_on=asked_int8(layout),
         )
 
     def get_name(self) -> str:

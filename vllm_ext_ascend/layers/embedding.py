@@ -1,4 +1,4 @@
-"""The FP8 embedding table, and output layers that are tied to it or stored as linears."""
+"""An embedding table in FP8 or int8, and output layers that are tied to it or stored as linears."""
 
 from dataclasses import replace
 from typing import Any
@@ -24,7 +24,7 @@ from vllm_ext_ascend.weights.scheme import FP8, INT8
 from vllm_ext_ascend.weights.weight import QuantizedWeight
 
 
-class Fp8EmbeddingMethod(QuantizeMethodBase):
+class QuantizedEmbeddingMethod(QuantizeMethodBase):
     """Lookups read the stored layout, so a head that `scores` with it takes a kernel that does.
 
     Such a table is a linear layer too, and on Ascend becomes int8 wherever the others do.
@@ -35,18 +35,19 @@ class Fp8EmbeddingMethod(QuantizeMethodBase):
     ) -> None:
         self.layout, self.options = config.layout, config.options
         self.module, self.dtype, self.scores = module, dtype, scores
-        self._inputs = self.options.table(dtype).inputs
+        self._inputs = self.options.table(module.scheme, dtype).inputs
 
     def create_weights(self, layer: Any, *_: Any, **__: Any) -> None:
         parameters.add_parameters(layer, self.module, layer.weight.shape, _load)
 
     def process_weights_after_loading(self, layer: Any) -> None:
         if self.scores:
-            table = converted(_table(layer), self.options.table(self.dtype), self.dtype)
+            stored = self.module.scheme
+            table = converted(_table(layer), self.options.table(stored, self.dtype), self.dtype)
             # In place, since tied layers share the parameters.
             layer.weight.data, layer.weight_scale.data = table.codes, table.scales
             held = table.codes, table.scales
-            report("lm_head", str(FP8), self._kernel(table), held, table.codes.numel())
+            report("lm_head", str(stored), self._kernel(table), held, table.codes.numel())
 
     def embedding(self, layer: Any, ids: torch.Tensor) -> torch.Tensor:
         return _table(layer).lookup(ids, self.dtype)
@@ -88,7 +89,7 @@ def compress_embeddings(model: nn.Module, config: ExtAscendConfig, tied_head: bo
     }
     for name, table in tables.items():
         stored = config.inventory.find(name)
-        if stored is None or isinstance(table.quant_method, Fp8EmbeddingMethod):
+        if stored is None or isinstance(table.quant_method, QuantizedEmbeddingMethod):
             continue
         rows, columns = table.org_vocab_size, table.embedding_dim
         held, dtype = len(table.weight), table.weight.dtype
@@ -99,7 +100,7 @@ def compress_embeddings(model: nn.Module, config: ExtAscendConfig, tied_head: bo
             table.quant_method = QuantizedLinearMethod(config.layout, [stored], config.options)
             table.quant_method.create_weights(table, columns, [held], columns, rows, dtype)
             continue
-        if stored.scheme != FP8:
+        if stored.scheme not in (FP8, INT8) or "weight" not in stored.leaves:
             raise InputError(
                 f"{stored} is an embedding in {stored.scheme}, which no kernel takes; quantize the "
                 "model again with its embedding left dense"
@@ -107,9 +108,9 @@ def compress_embeddings(model: nn.Module, config: ExtAscendConfig, tied_head: bo
         if (stored.rows, stored.columns) != (rows, columns):
             raise InputError(
                 f"{stored} holds {stored.rows} × {stored.columns} weights, but the model needs an "
-                f"FP8 embedding of {rows} × {columns}; {RESTORE}"
+                f"embedding of {rows} × {columns}; {RESTORE}"
             )
-        method = Fp8EmbeddingMethod(config, stored, dtype, scores=tied_head)
+        method = QuantizedEmbeddingMethod(config, stored, dtype, scores=tied_head)
         method.create_weights(table)
         for layer in tied:
             layer.weight, layer.weight_scale = table.weight, table.weight_scale

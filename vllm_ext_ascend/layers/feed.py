@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 import torch
 
 from vllm_ext_ascend.files.loading import Weights
-from vllm_ext_ascend.layers.parameters import FIELDS
+from vllm_ext_ascend.weights.conversion import decoded
 from vllm_ext_ascend.weights.layout import Layout, Role, StoredModule
-from vllm_ext_ascend.weights.weight import QuantizedWeight
 
 
 @dataclass
@@ -44,7 +43,7 @@ class Feed:
                 arrived = self._arrived[parent]
                 arrived[leaf] = tensor.to("cpu", copy=True)  # Some loaders reuse their buffers.
                 if len(arrived) == len(module.leaves):
-                    dense = _decode(module, self._arrived.pop(parent))
+                    dense = decoded(module, self._arrived.pop(parent))
                     yield f"{parent}.weight", dense.to(self.dtype)
             elif role is not Role.NONE:
                 yield name, tensor.expand(module.rows, -1)
@@ -52,13 +51,3 @@ class Feed:
     def _is_padding(self, module: str, bias: torch.Tensor) -> bool:
         ours = module in self.held or module in self.expanded
         return self.layout.pads_biases and ours and module not in self.biased and not bias.any()
-
-
-def _decode(module: StoredModule, leaves: dict[str, torch.Tensor]) -> torch.Tensor:
-    tensors = {module.leaves[leaf]: tensor for leaf, tensor in leaves.items()}
-    if Role.FACTOR in tensors:
-        tensors[Role.SCALES] = tensors[Role.SCALES].float() * tensors[Role.FACTOR]
-    weight = QuantizedWeight(module.scheme, *(tensors[role] for role in FIELDS if role in tensors))
-    if (order := tensors.get(Role.ORDER)) is None:
-        return weight.dequantize()
-    return weight.with_columns(order, slice(None)).dequantize()[:, order.argsort()]

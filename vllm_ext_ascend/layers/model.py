@@ -10,7 +10,7 @@ from vllm.model_executor.layers.linear import LinearBase
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.files.loading import RESTORE
 from vllm_ext_ascend.layers.config import ExtAscendConfig
-from vllm_ext_ascend.layers.embedding import Fp8EmbeddingMethod, compress_embeddings
+from vllm_ext_ascend.layers.embedding import QuantizedEmbeddingMethod, compress_embeddings
 from vllm_ext_ascend.layers.experts.method import LoadsExpertWeights
 from vllm_ext_ascend.layers.feed import Feed
 from vllm_ext_ascend.layers.inventory import block_of
@@ -63,7 +63,7 @@ def fit_layers(
             _check_biases(layer, parts, config.layout.pads_biases)
             feed.held.update(part.name for part in parts)
             feed.by_rows |= {part.name: part for part in parts if layer.quant_method.by_rows}
-        elif isinstance(method, Fp8EmbeddingMethod):
+        elif isinstance(method, QuantizedEmbeddingMethod):
             feed.held.add(method.module.name)
         elif isinstance(method, LoadsExpertWeights) and method.weights.projections:
             experts.add(method.weights.name)

@@ -9,6 +9,7 @@ from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.kernels.ascend.chips import chip
 from vllm_ext_ascend.kernels.base import HALVES
 from vllm_ext_ascend.weights.fp8_int4 import INT4
+from vllm_ext_ascend.weights.layout import Layout
 from vllm_ext_ascend.weights.scheme import FP8, INT8, W8A8, Inputs, Scheme, rotated
 
 VARIABLE = "EXT_ASCEND_INT8"
@@ -20,12 +21,14 @@ class Options:
     """Read once in the front end, so that all workers agree.
 
     `fp8_int4` is the value of EXT_ASCEND_INT8 for such a checkpoint, and None for any other.
+    `int8_on` are the chips on which the checkpoint itself asks for int8.
     """
 
     device: str
     int8_weights: bool = False
     int8_activations: bool = False
     fp8_int4: str | None = None
+    int8_on: tuple[str, ...] = ()
 
     @property
     def on_ascend(self) -> bool:
@@ -43,10 +46,10 @@ class Options:
         # vLLM fuses an expert's two matmuls on a GPU, so nothing can rotate the second's inputs.
         return INT8 if self.device == "cuda" else rotated(W8A8, rows, columns)
 
-    def table(self, dtype: torch.dtype) -> Scheme:
-        """For an FP8 embedding that is the output layer too. A lookup needs it unrotated."""
-        converts = self.on_ascend and self._converts(FP8, dtype, experts=False)
-        return self._as_stored(INT8 if converts else FP8)
+    def table(self, stored: Scheme, dtype: torch.dtype) -> Scheme:
+        """For an embedding that is the output layer too. A lookup needs it unrotated."""
+        converts = self.on_ascend and self._converts(stored, dtype, experts=False)
+        return self._as_stored(INT8 if converts else stored)
 
     def _as_stored(self, stored: Scheme) -> Scheme:
         allowed = self.int8_activations and stored.inputs is Inputs.FLOAT
@@ -65,11 +68,18 @@ class Options:
                 )
             return stored in _CHOICES[self.fp8_int4]
         if not self.on_ascend:
-            return experts and stored.floating and self.device == "cuda"
+            return experts and self.device == "cuda" and bool(stored.floating or stored.rotation)
+        if self._chip() in self.int8_on and dtype in HALVES:
+            return True
         if self.fp8_int4 is not None:  # Neither of its schemes has a fast kernel on A2 and A3.
             return dtype in HALVES and self._chip() in ("A2", "A3")
         # The one floating-point scheme that an NPU multiplies as it is stored.
         return stored.floating and (experts or (self._chip(), stored) != ("950", FP8))
+
+
+def asked_int8(layout: Layout | None) -> tuple[str, ...]:
+    """Return the chips on which a checkpoint asks for int8, unless the user declines."""
+    return layout.int8_on if layout and os.environ.get(VARIABLE) != "none" else ()
 
 
 def requested_int8(on_ascend: bool) -> str:

@@ -52,6 +52,11 @@ def is_split_by_columns(module: StoredModule, leaf: str) -> bool:
 
 
 def check_groups_are_whole(module: StoredModule, columns: int, fix: str) -> None:
+    if (block := module.scheme.rotation) and columns % block:
+        raise InputError(
+            f"{module} would have {columns} columns on each rank, which splits a rotation's "
+            f"block of {block}; pass {fix}"
+        )
     unit = max(module.scheme.group or 1, 8 // module.scheme.bits)
     if columns % unit:
         raise InputError(

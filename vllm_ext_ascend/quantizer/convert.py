@@ -1,7 +1,8 @@
-"""Write a quantized checkpoint from a dense one, a shard at a time."""
+"""Write a quantized checkpoint, a shard at a time."""
 
 import math
 import tempfile
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -14,13 +15,13 @@ from vllm_ext_ascend.files.disk import refuse_existing, staged, write_json
 from vllm_ext_ascend.files.shards import INDEX
 from vllm_ext_ascend.quantizer.calibration import Calibrated
 from vllm_ext_ascend.quantizer.experts import Matrix
-from vllm_ext_ascend.quantizer.plan import Target, plan
+from vllm_ext_ascend.quantizer.job import Job
+from vllm_ext_ascend.quantizer.plan import Target
 from vllm_ext_ascend.quantizer.recipe import Calibration, Recipe
 from vllm_ext_ascend.quantizer.report import Report
-from vllm_ext_ascend.quantizer.rounding import round_matrix
-from vllm_ext_ascend.quantizer.side_files import SideFiles
+from vllm_ext_ascend.quantizer.rounding import relative_error, round_matrix
 from vllm_ext_ascend.quantizer.source import Source
-from vllm_ext_ascend.quantizer.writers import WEIGHTS_KEY, CompressedTensors, Fp8Int4
+from vllm_ext_ascend.quantizer.writers import WEIGHTS_KEY
 
 
 def quantize(
@@ -31,49 +32,48 @@ def quantize(
     *,
     scheme: str = METHOD,
     group_size: int | None = None,
+    max_size: int | None = None,
+    chip: str | None = None,
     calibration: Calibration | None = None,
 ) -> Report:
-    recipe = Recipe(scheme, group_size, keep)
+    recipe = Recipe(scheme, group_size, keep, max_size, chip)
     refuse_existing(output)
     source = Source(model, revision)
-    targets = plan(source, recipe)
-    side_files = SideFiles(source)
-    writer = (
-        Fp8Int4(source, targets)
-        if scheme == METHOD
-        else CompressedTensors(source, targets, scheme == "w8a8")
-    )
-    report = Report(scheme)
-    if isinstance(writer, CompressedTensors) and not writer.loads_in_transformers():
-        report.caveat = "vLLM serves it, but Transformers 5.14 cannot load all of its layers."
+    job, report = Job(source, recipe, calibration), Report(scheme)
 
     def convert(name: str) -> dict[str, torch.Tensor]:
-        tensor = source.read(name)
+        tensor = calibrated.tensor(name)
+        tensor = source.read(name) if tensor is None else tensor
         tensors: dict[str, torch.Tensor] = {}
         for matrix in filter(targets.__contains__, source.matrices_in[name]):
             original, target = matrix.cut_from(tensor), targets[matrix]
-            weight = calibrated.get(matrix) or round_matrix(
+            weight = calibrated.weight(matrix) or round_matrix(
                 original, target.scheme, target.dtype, target.one_scale
             )
-            report.add(matrix, target, original, weight)
+            report.add(
+                matrix, target, calibrated.errors.get(matrix) or relative_error(original, weight)
+            )
             tensors |= writer.tensors(matrix, weight)
         return tensors or {name: tensor}
 
     with staged(output) as stage:
         stage.mkdir()
         with tempfile.TemporaryDirectory(dir=stage) as scratch:
+            targets = job.plan(Path(scratch))
             calibrated = Calibrated(targets, Path(scratch))
-            if calibration:
-                report.calibration_tokens = tokens = calibrated.run(source, calibration)
-                report.notes += [calibration.corpus.summary(), *calibrated.remarks(tokens)]
+            report.calibration = job.calibrate(calibrated)
+            report.notes += [*job.notes, *(calibrated.remarks() if report.calibration else ())]
+            writer = job.writer(targets)
+            report.caveat = job.caveat(targets)
             _write_shards(source, convert, stage, report)
+        side_files = job.side_files
         side_files.copy_to(stage)
         card = next((name for name in side_files.copied if name.lower() == "readme.md"), None)
         report.note_in_card(stage / (card or "README.md"), model)
         # Last, so that not even the staging folder of a killed run looks like a model.
         side_files.config.pop(WEIGHTS_KEY, None)
         write_json(stage / "config.json", side_files.config | writer.config())
-    report.notes += _remarks(source, targets, scheme, side_files.left_out)
+    report.notes += _remarks(source, targets, recipe, side_files.left_out)
     return report
 
 
@@ -82,12 +82,15 @@ def _write_shards(
 ) -> None:
     sizes = {name: math.prod(header.shape) for name, header in source.headers.items()}
     shard_of: dict[str, str] = {}
+    names: dict[str, list[str]] = defaultdict(list)
+    for name in source.headers:
+        names[source.shard_of[name]].append(name)
     with tqdm(
         total=sum(sizes.values()), desc="Quantizing", unit=" weights", unit_scale=True
     ) as progress:
         for shard in source.checkpoint.shards:
             tensors: dict[str, torch.Tensor] = {}
-            for name in filter(sizes.__contains__, source.checkpoint.shard_headers(shard)):
+            for name in names[shard]:
                 tensors |= convert(name)
                 progress.update(sizes[name])
             report.bytes_before += (source.folder / shard).stat().st_size
@@ -103,7 +106,7 @@ def _write_shards(
 
 
 def _remarks(
-    source: Source, targets: Mapping[Matrix, Target], scheme: str, left_out: Sequence[str]
+    source: Source, targets: Mapping[Matrix, Target], recipe: Recipe, left_out: Sequence[str]
 ) -> Iterator[str]:
     if left_out:
         more = f" and {len(left_out) - 20} more" * (len(left_out) > 20)
@@ -113,16 +116,18 @@ def _remarks(
             "Transformers does not have this model, so its layers were told apart by name, "
             "and a missing tensor may have gone unnoticed."
         )
+    if formats := sorted({f"FP{module.scheme.bits}" for module in source.encoded.values()}):
+        yield f"The source is in {' and '.join(formats)}, so these errors add to its own."
     total = sum(math.prod(header.shape) for header in source.headers.values())
     dense = 1 - sum(matrix.rows * matrix.columns for matrix in targets) / total
     experts = [matrix for matrix in source.matrices if matrix.expert]
-    if scheme == METHOD and experts:
+    if recipe.scheme == METHOD and experts:
         share = sum(matrix.rows * matrix.columns for matrix in experts) / total
         yield (
             f"{dense:.0%} of the weights stay dense: {METHOD} leaves routed experts as they are, "
             f"and they are {share:.0%} of this model. --scheme w4a16 compresses them."
         )
-    elif dense > 0.5:
+    elif dense > 0.5 and not recipe.max_size:
         yield (
             f"{dense:.0%} of the weights stay dense: heads, tables, and whatever is kept or is no "
             "linear layer that vLLM can compress."

@@ -33,6 +33,10 @@ class Matrix:
         match = _EXPERT.fullmatch(self.module)
         return (match[1], int(match[2]), match[3]) if match else None
 
+    @property
+    def is_table(self) -> bool:
+        return self.module.rpartition(".")[2] == "embed_tokens"
+
     def cut_from(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.first_row is None or self.expert is None:
             return tensor

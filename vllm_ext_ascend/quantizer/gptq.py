@@ -10,6 +10,7 @@ import torch
 
 from vllm_ext_ascend.quantizer.plan import Target
 from vllm_ext_ascend.quantizer.rounding import divisors, find_scales, nearest, pack
+from vllm_ext_ascend.weights.rotation import counter_rotate, rotate
 from vllm_ext_ascend.weights.scheme import Scheme
 from vllm_ext_ascend.weights.weight import QuantizedWeight
 
@@ -40,7 +41,9 @@ def round_calibrated(
 ) -> list[list[QuantizedWeight]]:
     """Round each entry's matrices, which share that entry's inputs. Entries have equal shapes."""
     scheme = target.scheme
-    orders, factors, importances = zip(*map(_factor, moments), strict=True)
+    if scheme.rotation:
+        batch = [[counter_rotate(m.float(), scheme.rotation) for m in entry] for entry in batch]
+    orders, factors, importances = zip(*(_factor(m, scheme.rotation) for m in moments), strict=True)
     scales = [
         [
             find_scales(matrix, scheme, target.dtype, target.one_scale, importance)
@@ -64,7 +67,9 @@ def round_calibrated(
     return results
 
 
-def _factor(moments: Moments) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+def _factor(
+    moments: Moments, rotation: int | None
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Return the order of rounding, Rᵀ in that order with a unit diagonal, and each importance."""
     device = moments.hessian.device
     # Not every NPU has Cholesky.
@@ -73,9 +78,13 @@ def _factor(moments: Moments) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]
     # Few tokens show correlations that other text lacks, so the diagonal then counts for more.
     shrink = _SHRINK * len(hessian) / moments.tokens
     diagonal = hessian.diagonal() / mean * (1 + shrink) + _DAMPING
+    hessian = hessian.tril().add_(hessian.tril(-1).T).div_(mean)
+    hessian.diagonal().copy_(diagonal)
+    if rotation:  # Only now, since it is the unrotated diagonal that says much.
+        hessian = rotate(rotate(hessian, rotation).T.contiguous(), rotation)
+        diagonal = hessian.diagonal().clone()
     rising = diagonal.argsort(stable=True)
-    hessian = hessian.tril().add_(hessian.tril(-1).T)[rising[:, None], rising].div_(mean)
-    hessian.diagonal().copy_(diagonal[rising])
+    hessian = hessian[rising][:, rising]
     lower = torch.linalg.cholesky(hessian)
     factor = lower.div_(lower.diagonal().clone()).flip(0, 1).T
     return rising.flip(0).to(device), factor.to(device), diagonal.to(device)

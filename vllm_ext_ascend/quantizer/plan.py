@@ -4,18 +4,18 @@ import fnmatch
 import math
 import re
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 
 from vllm_ext_ascend.constants import GROUP_SIZE, METHOD
 from vllm_ext_ascend.errors import InputError
-from vllm_ext_ascend.quantizer.experts import Matrix
+from vllm_ext_ascend.quantizer.experts import DOWN, Matrix
 from vllm_ext_ascend.quantizer.family import Family
 from vllm_ext_ascend.quantizer.recipe import Recipe
 from vllm_ext_ascend.quantizer.source import Source
-from vllm_ext_ascend.weights.scheme import FP8, Scheme
+from vllm_ext_ascend.weights.scheme import FP8, INT8, W4A8, W8A8, Scheme, stored_rotation
 
 # vLLM multiplies these at once, so they share a scheme.
 FUSED = {
@@ -46,6 +46,9 @@ _NO_LINEAR = re.compile(
 _FP8 = re.compile("self_attn|linear_attn|down_proj")
 # The delta net's gates: a few rows, which stock kernels refuse.
 _GATES = re.compile(r"\.(in_proj_(a|b|ba)|linear_attn\.[ab]_proj)$")
+# Tensor parallelism divides the columns of these.
+_ROW_PARALLEL = (*DOWN, "o_proj", "out_proj", "dense", "dense_4h_to_h", "fc2", "fc_out", "c_proj")
+_ROW_PARALLEL += ("output_linear", "o_b_proj", "wo", "wo_b")
 _TOWER = re.compile(r"(^|\.)\w*(vision|visual|audio|projector)\w*\.")
 
 
@@ -58,17 +61,26 @@ class Target:
     one_scale: bool = False
 
 
-def plan(source: Source, recipe: Recipe) -> dict[Matrix, Target]:
+Unit = tuple[Matrix, ...]
+Plan = dict[Matrix, Target]
+
+
+def units_of(matrices: Iterable[Matrix]) -> list[Unit]:
+    """Group the matrices that must be alike: fused projections, and one layer's experts."""
     units: dict[str, list[Matrix]] = defaultdict(list)
-    for matrix in source.matrices:
+    for matrix in matrices:
         parent, _, leaf = matrix.module.rpartition(".")
         expert = matrix.expert
         units[expert[0] if expert else f"{parent}.{_FUSED_INTO.get(leaf, leaf)}"].append(matrix)
-    kept = _kept(source.matrices, recipe.keep)
-    choose = _fp8_int4 if recipe.scheme == METHOD else _standard
-    targets: dict[Matrix, Target] = {}
-    for unit in units.values():
-        if kept.isdisjoint(unit) and (target := choose(source, unit, recipe)):
+    return list(map(tuple, units.values()))
+
+
+def plan(source: Source, recipe: Recipe) -> Plan:
+    targets: Plan = {}
+    for unit in _free_units(source, recipe):
+        if recipe.scheme != METHOD:
+            targets |= _standard(source, unit, recipe)
+        elif target := _fp8_int4(source, unit):
             targets |= dict.fromkeys(unit, target)
     if not targets:
         raise InputError("the checkpoint has no linear layer or embedding left to quantize")
@@ -78,6 +90,29 @@ def plan(source: Source, recipe: Recipe) -> dict[Matrix, Target]:
             f"--group-size {recipe.group_size} fits no layer (their widths are {widths}); drop it"
         )
     return targets
+
+
+def choices(source: Source, recipe: Recipe) -> dict[Unit, list[Plan]]:
+    """Return what a budget may do with each unit, from the smallest to leaving it dense."""
+    least, found = plan(source, recipe), {}
+    for unit in _free_units(source, recipe):
+        first = unit[0]
+        if first in least:
+            plans = [{matrix: least[matrix] for matrix in unit}]
+            if least[first].scheme.bits == 4:
+                plans.append({matrix: _in_8_bits(least[matrix]) for matrix in unit})
+            found[unit] = [*plans, {}]
+        elif first.is_table and not _in_drafter(source, first):
+            found[unit] = [{first: Target(INT8, source.dtype(first.tensor))}, {}]
+    return found
+
+
+def _in_8_bits(target: Target) -> Target:
+    return replace(target, scheme=replace(target.scheme, bits=8, group=None))
+
+
+def _free_units(source: Source, recipe: Recipe) -> Iterator[Unit]:
+    return filter(_kept(source.matrices, recipe.keep).isdisjoint, units_of(source.matrices))
 
 
 def _kept(matrices: Sequence[Matrix], patterns: Sequence[str]) -> set[Matrix]:
@@ -93,21 +128,34 @@ def _kept(matrices: Sequence[Matrix], patterns: Sequence[str]) -> set[Matrix]:
     return kept
 
 
-def _standard(source: Source, unit: Sequence[Matrix], recipe: Recipe) -> Target | None:
+def _standard(source: Source, unit: Unit, recipe: Recipe) -> Plan:
     first = unit[0]
     if not first.expert and (_GATES.search(first.module) or not _is_linear(source, first, False)):
-        return None
-    width = math.gcd(*(matrix.columns for matrix in unit))
+        return {}
+    width, dtype = math.gcd(*(matrix.columns for matrix in unit)), source.dtype(first.tensor)
+    if recipe.scheme == "w8a8":
+        return dict.fromkeys(unit, Target(W8A8, dtype))
+    if width % 4:  # vLLM reads whole words of four codes.
+        return {}
+    if recipe.scheme == "w4a8" and not width % 16:
+        # Ascend's operator takes int4 in multiples of 64 columns.
+        scheme = W8A8 if width % 64 else W4A8
+        return {matrix: Target(_with_rotation(scheme, matrix, unit), dtype) for matrix in unit}
     group = next((size for size in recipe.groups if width % size == 0), None)
-    if recipe.scheme != "w8a8" and width % 4:  # vLLM reads whole words of four codes.
-        return None
     bits = 4 if group and recipe.scheme == "w4a16" else 8
-    return Target(Scheme(bits, group), source.dtype(first.tensor))
+    return dict.fromkeys(unit, Target(Scheme(bits, group), dtype))
 
 
-def _fp8_int4(source: Source, unit: Sequence[Matrix], recipe: Recipe) -> Target | None:
+def _with_rotation(scheme: Scheme, matrix: Matrix, unit: Unit) -> Scheme:
+    if matrix.module.rpartition(".")[2] in _ROW_PARALLEL:
+        return stored_rotation(scheme, matrix.rows, matrix.columns, divided=True)
+    rows = 2 * matrix.rows if matrix.expert else sum(part.rows for part in unit)
+    return stored_rotation(scheme, rows, matrix.columns)
+
+
+def _fp8_int4(source: Source, unit: Unit) -> Target | None:
     first = unit[0]
-    if first.module.rpartition(".")[2] == "embed_tokens" and not _in_drafter(source, first):
+    if first.is_table and not _in_drafter(source, first):
         return Target(FP8, torch.bfloat16)
     if not _is_linear(source, first, True):
         return None

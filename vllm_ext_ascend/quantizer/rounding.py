@@ -1,9 +1,12 @@
 """Round dense matrices to a scheme: int4 or int8 with no zero points, or FP8."""
 
+import math
+
 import torch
 
 from vllm_ext_ascend.constants import GROUP_SIZE
 from vllm_ext_ascend.weights.packing import pack_nibbles
+from vllm_ext_ascend.weights.rotation import counter_rotate
 from vllm_ext_ascend.weights.scheme import Scheme
 from vllm_ext_ascend.weights.weight import QuantizedWeight
 
@@ -15,6 +18,8 @@ _FP8_MAX = 448.0
 _FINE_LEVELS = (*(-step / 4 for step in range(25, 37)), 6.0, 6.4, 6.8, 7.2, 7.6)
 # Without calibration, clipping more lowers the weights' error but raises the model's.
 _LEVELS = (-7.0, -7.25, -7.5, -7.75, -8.0, -8.25)
+# A rotated row is long and nearly normal, so it gains from clipping, and nothing from a sign.
+_ROTATED_LEVELS = (7.5, 8.5, 9.5, 10.5, 12.0)
 
 
 def round_matrix(
@@ -28,6 +33,8 @@ def round_matrix(
     With `one_scale`, all rows of an 8-bit matrix get the same scale.
     """
     rows, columns = matrix.shape
+    if scheme.rotation:
+        matrix = counter_rotate(matrix.float(), scheme.rotation)
     kind = torch.int8 if scheme.bits == 8 and not scheme.fp8 else torch.uint8
     codes = matrix.new_empty(rows, columns * scheme.bits // 8, dtype=kind)
     scales = find_scales(matrix, scheme, dtype, one_scale)
@@ -41,6 +48,15 @@ def round_matrix(
 def to_int4(matrix: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     weight = round_matrix(matrix, Scheme(4, GROUP_SIZE))
     return weight.codes, weight.scales
+
+
+def relative_error(original: torch.Tensor, weight: QuantizedWeight) -> float:
+    lost = whole = 0.0
+    for at in row_blocks(original):
+        block = original[at].float()
+        lost += float(weight[at].dequantize().sub_(block).square_().sum())
+        whole += float(block.square().sum())
+    return math.sqrt(lost / whole) if whole else 0.0
 
 
 def row_blocks(matrix: torch.Tensor) -> list[slice]:
@@ -65,6 +81,7 @@ def find_scales(
             largest = largest.max().repeat(rows, 1)
         return (largest / (_FP8_MAX if scheme.fp8 else 127)).to(dtype)
     levels = _FINE_LEVELS if size <= GROUP_SIZE or importance is not None else _LEVELS
+    levels = _ROTATED_LEVELS if scheme.rotation else levels
     scales = matrix.new_empty(rows, columns // size, dtype=dtype)
     for at in row_blocks(matrix):
         block = matrix[at]
@@ -80,6 +97,7 @@ def _search(
 ) -> torch.Tensor:
     highest, lowest = groups.amax(0), groups.amin(0)
     peak = torch.where(highest > -lowest, highest, lowest)
+    peak = peak.abs() if levels is _ROTATED_LEVELS else peak
     unit = groups / divisors(peak)
     best_scale, best_gain = torch.zeros_like(peak), torch.zeros_like(peak)
     codes, product = torch.empty_like(unit), torch.empty_like(unit)

@@ -1,22 +1,27 @@
-"""A dense checkpoint that has been found whole, and its tensors one at a time."""
+"""A checkpoint that has been found whole, and its tensors one at a time, as if it were dense."""
 
 import re
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from safetensors import safe_open
 
 from vllm_ext_ascend.errors import InputError
-from vllm_ext_ascend.files.shards import INDEX, Checkpoint
+from vllm_ext_ascend.files.shards import INDEX, Checkpoint, Header
 from vllm_ext_ascend.files.values import check_values
 from vllm_ext_ascend.quantizer.experts import Matrix, check_experts, find_matrices
 from vllm_ext_ascend.quantizer.family import Family
-from vllm_ext_ascend.weights.fp8_int4 import declared_quantization, is_compressed
+from vllm_ext_ascend.weights.conversion import decoded
+from vllm_ext_ascend.weights.fp8_int4 import is_compressed
+from vllm_ext_ascend.weights.layout import Role, StoredModule
+from vllm_ext_ascend.weights.layouts import declared_in, layout_of, method_of
 
 _TRANSPOSED_MODELS = ("gpt2", "openai-gpt", "imagegpt")
 _EXPERT_COUNTS = ("n_routed_experts", "num_local_experts", "num_experts")
-_ORIGINAL = "start from its BF16, fp16 or fp32 original"
+_ORIGINAL = "start from its original, in BF16, fp16, fp32, FP8 or FP4"
+_CACHE_SCALE = re.compile(r"\.(q|k|v|kv|prob)_(scale|zero_point)$")
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
 
@@ -26,14 +31,14 @@ class Source:
         self.checkpoint = checkpoint = Checkpoint(model, revision)
         self.folder, self.config = checkpoint.folder, checkpoint.config
         self.text = self.config.get("text_config") or self.config
-        if declared_quantization(self.config):
-            raise InputError(
-                f"{model} is already quantized (it has a quantization_config); {_ORIGINAL}"
-            )
         if self.config.get("model_type") in _TRANSPOSED_MODELS:
             raise InputError(f"{model} stores its matrices transposed, which no scheme can hold")
         checkpoint.shards = own_shards(checkpoint)
         self.headers = checkpoint.headers()
+        self.shard_of = dict(checkpoint.shard_of)
+        self.encoded: dict[str, StoredModule] = {}  # In FP8 or FP4, by the name of its weight.
+        if declared := declared_in(self.folder, self.config):
+            self._present_as_dense(declared)
         for name, header in self.headers.items():
             if is_compressed(name, header) or name.endswith((".qweight", ".weight_packed", ".SCB")):
                 raise InputError(f"{model} is already quantized ({name} is {header}); {_ORIGINAL}")
@@ -60,6 +65,37 @@ class Source:
         return _DTYPES[self.headers[name].dtype]
 
     def read(self, name: str) -> torch.Tensor:
+        if (module := self.encoded.get(name)) is None:
+            return self._read_stored(name)
+        leaves = {}
+        for leaf in (leaf for leaf, role in module.leaves.items() if role is not Role.NONE):
+            tensor = self._read_stored(f"{module.name}.{leaf}")
+            self._layout.check(module, leaf, tensor)
+            leaves[leaf] = self._layout.convert(module, leaf, tensor)
+        return decoded(module, leaves).to(self.dtype(name))
+
+    def _present_as_dense(self, declared: Mapping[str, Any]) -> None:
+        """Many models are released only in FP8 or FP4. One in integers has a better original."""
+        refusal = f"{self.model} is already quantized (it has a quantization_config); {_ORIGINAL}"
+        if method_of(declared) not in ("fp8", "modelopt", "compressed-tensors"):
+            raise InputError(refusal)
+        self._layout = layout_of(declared)
+        modules = self._layout.read(self.headers)
+        if not all(module.scheme.floating for module in modules.values()):
+            raise InputError(refusal)
+        stated = (c.get(k) for c in (self.text, self.config) for k in ("dtype", "torch_dtype"))
+        dtype = "F16" if next(filter(None, stated), None) == "float16" else "BF16"
+        for name, module in modules.items():
+            self.shard_of[f"{name}.weight"] = self.shard_of[str(module)]
+            for leaf in module.leaves:
+                del self.headers[f"{name}.{leaf}"]
+            self.headers[f"{name}.weight"] = Header(dtype, (module.rows, module.columns))
+            self.encoded[f"{name}.weight"] = module
+        self.headers = {n: h for n, h in self.headers.items() if not _CACHE_SCALE.search(n)}
+        for config in (self.config, self.text):
+            config.pop("quantization_config", None)
+
+    def _read_stored(self, name: str) -> torch.Tensor:
         shard = self.checkpoint.shard_of[name]
         if shard not in self._files:
             # Opening parses the whole header. Mapped pages would stay in memory while it is open.

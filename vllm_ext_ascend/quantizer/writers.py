@@ -4,16 +4,17 @@ import functools
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from vllm_ext_ascend.quantizer.experts import Matrix
 from vllm_ext_ascend.quantizer.plan import FUSED, Target
 from vllm_ext_ascend.quantizer.source import Source
+from vllm_ext_ascend.weights.compressed_tensors import INT8_ON, REQUIRES, rotation_transform
 from vllm_ext_ascend.weights.fp8_int4 import QUANTIZATION_CONFIG
-from vllm_ext_ascend.weights.scheme import Scheme
+from vllm_ext_ascend.weights.scheme import Inputs, Scheme
 from vllm_ext_ascend.weights.weight import QuantizedWeight
 
 WEIGHTS_KEY = "transformers_weights"
@@ -42,14 +43,30 @@ class Fp8Int4:
         return config
 
 
+class _Form(NamedTuple):
+    """What one of `config_groups` describes. A rotation is described elsewhere."""
+
+    scheme: Scheme
+    packed: bool
+
+    @classmethod
+    def of(cls, matrix: Matrix, scheme: Scheme) -> "_Form":
+        plain = scheme.bits == 8 and (scheme.inputs is Inputs.INT8 or matrix.is_table)
+        return cls(scheme.unrotated, not plain)
+
+    @property
+    def format(self) -> str:
+        return "pack-quantized" if self.packed else "int-quantized"
+
+
 class CompressedTensors:
-    """`pack-quantized`, or `int-quantized` where activations are rounded to int8 too."""
+    """On the chips of `int8_on`, the plugin will hold the layers as rotated int8."""
 
     def __init__(
-        self, source: Source, targets: Mapping[Matrix, Target], int8_activations: bool
+        self, source: Source, targets: Mapping[Matrix, Target], int8_on: Sequence[str] = ()
     ) -> None:
-        self.source, self.targets, self.int8_activations = source, targets, int8_activations
-        self.format = "int-quantized" if int8_activations else "pack-quantized"
+        self.source, self.targets, self._int8_on = source, targets, int8_on
+        self.needs_plugin = any(t.scheme.rotation or m.is_table for m, t in targets.items())
 
     def tensors(self, matrix: Matrix, weight: QuantizedWeight) -> dict[str, torch.Tensor]:
         name = f"{self._stored_as(matrix)}.weight"
@@ -57,7 +74,7 @@ class CompressedTensors:
         scales = weight.scales.masked_fill(
             weight.scales == 0, torch.finfo(weight.scales.dtype).tiny
         )
-        if self.int8_activations:
+        if not _Form.of(matrix, weight.scheme).packed:
             return {name: weight.codes, f"{name}_scale": scales}
         unsigned = weight.codes.view(torch.uint8) ^ (0x88 if weight.scheme.bits == 4 else 0x80)
         return {
@@ -70,41 +87,63 @@ class CompressedTensors:
         return {"quantization_config": self._quantization_config()}
 
     def _quantization_config(self) -> dict[str, Any]:
-        linears: dict[Scheme, list[Matrix]] = defaultdict(list)
-        experts: dict[Scheme, dict[str, None]] = defaultdict(dict)
+        linears: dict[_Form, list[Matrix]] = defaultdict(list)
+        experts: dict[_Form, dict[str, None]] = defaultdict(dict)
         for matrix, target in self.targets.items():
+            form = _Form.of(matrix, target.scheme)
             if matrix.expert:
-                experts[target.scheme][_experts_pattern(matrix.expert[0])] = None
+                experts[form][_experts_pattern(matrix.expert[0])] = None
             else:
-                linears[target.scheme].append(matrix)
+                linears[form].append(matrix)
         # Transformers takes the scheme of all experts from the first group.
         groups = {s: list(each) if len(experts) > 1 else [_EXPERTS] for s, each in experts.items()}
-        *others, usual = sorted(linears, key=lambda scheme: len(linears[scheme])) or groups
-        for scheme in others:
-            names = [name for matrix in linears[scheme] for name in self._names(matrix)]
-            groups[scheme] = groups.get(scheme, []) + names
+        *others, usual = sorted(linears, key=lambda form: len(linears[form])) or groups
+        for form in others:
+            names = [name for matrix in linears[form] for name in self._names(matrix)]
+            groups[form] = groups.get(form, []) + names
         groups[usual] = ["Linear"]
-        return {
+        formats = {form.format for form in groups}
+        config = {
             "quant_method": "compressed-tensors",
-            "format": self.format,
+            "format": formats.pop() if len(formats) == 1 else "mixed-precision",
             "quantization_status": "compressed",
             "config_groups": {
-                f"group_{number}": self._group(scheme, targets)
-                for number, (scheme, targets) in enumerate(groups.items())
+                f"group_{number}": self._group(form, targets)
+                for number, (form, targets) in enumerate(groups.items())
             },
             "ignore": self._ignored(),
         }
+        if rotations := self._rotations():
+            config["transform_config"] = {"config_groups": rotations}
+        return config | ({INT8_ON: list(self._int8_on)} if self._int8_on else {})
 
-    def _group(self, scheme: Scheme, targets: list[str]) -> dict[str, Any]:
-        integers = {"type": "int", "symmetric": True}
+    def _group(self, form: _Form, targets: list[str]) -> dict[str, Any]:
+        scheme, integers = form.scheme, {"type": "int", "symmetric": True}
         strategy = {"strategy": "group" if scheme.group else "channel", "group_size": scheme.group}
+        weights = integers | strategy | {"num_bits": scheme.bits, "dynamic": False}
         activations = integers | {"num_bits": 8, "strategy": "token", "dynamic": True}
         return {
             "targets": targets,
-            "format": self.format,
-            "weights": integers | strategy | {"num_bits": scheme.bits, "dynamic": False},
-            "input_activations": activations if self.int8_activations else None,
+            "format": form.format,
+            "weights": weights | (REQUIRES if self.needs_plugin else {}),
+            "input_activations": activations if scheme.inputs is Inputs.INT8 else None,
         }
+
+    def _rotations(self) -> dict[str, Any]:
+        """One pattern names a projection in all layers, if they agree. Experts always do."""
+        blocks: dict[str, dict[str, int | None]] = defaultdict(dict)
+        for matrix in self.source.matrices:
+            name, target = self._stored_as(matrix), self.targets.get(matrix)
+            pattern = f"re:{re.escape(name)}$"
+            one_layer = re.sub(r"(?<=experts\\\.)\d+", r"\\d+", pattern) if matrix.expert else name
+            all_layers = re.sub(r"(?<=\.)\d+(?=\\\.)", r"\\d+", pattern)
+            blocks[all_layers][one_layer] = target.scheme.rotation if target else None
+        targets: dict[int | None, list[str]] = defaultdict(list)
+        for all_layers, layers in blocks.items():
+            alike = len(set(layers.values())) == 1
+            for layer, block in itertools.islice(layers.items(), 1 if alike else None):
+                targets[block].append(all_layers if alike else layer)
+        return {f"hadamard_{b}": rotation_transform(b, each) for b, each in targets.items() if b}
 
     def loads_in_transformers(self) -> bool:
         """Its 5.14 unpacks experts of one packed scheme, and renames no other packed module."""
@@ -119,7 +158,8 @@ class CompressedTensors:
         if experts <= {None}:
             return not any(matrix.expert and matrix.first_row is None for matrix in built)
         merges = any("experts.*." in pattern for pattern in family.merged)
-        return merges and len(experts) == 1 and not self.int8_activations
+        exact = all(target and target.scheme.inputs is Inputs.FLOAT for target in experts)
+        return merges and len(experts) == 1 and exact
 
     def _path(self, matrix: Matrix) -> str:
         family = self.source.family
@@ -142,7 +182,7 @@ class CompressedTensors:
         tied = [path.removesuffix(".weight") for path in family.tied_tables()] if family else []
         dense = [matrix for matrix in self.source.matrices if matrix not in self.targets]
         names = [name for matrix in dense for name in self._every_name(matrix)]
-        return list(dict.fromkeys(["lm_head", *tied, *names]))
+        return list(dict.fromkeys(["lm_head", *tied, *sorted(names)]))
 
     def _every_name(self, matrix: Matrix) -> Iterator[str]:
         if matrix.expert:

@@ -22,10 +22,29 @@ from vllm_ext_ascend.weights.layout import (
     need,
     unused,
 )
-from vllm_ext_ascend.weights.scheme import Inputs
+from vllm_ext_ascend.weights.scheme import STORED_ROTATIONS, Inputs
 
 if TYPE_CHECKING:
     import torch
+
+# The library refuses a key that it does not know among a group's `weights`, and shows its value.
+# This one therefore stops an engine that would ignore a rotation or a table's scales.
+REQUIRES = {"requires": "the vllm-ext-ascend plugin"}
+# A key of `quantization_config`: the chips on which its layers are held as rotated int8.
+INT8_ON = "ext_ascend_int8_on"
+
+
+def needs_plugin(config: Mapping[str, Any]) -> bool:
+    groups = (config.get("config_groups") or {}).values()
+    weights = (group.get("weights") or {} for group in groups if isinstance(group, Mapping))
+    return any(REQUIRES.items() <= each.items() for each in weights)
+
+
+def rotation_transform(block: int, targets: list[str]) -> dict[str, Any]:
+    """Return the entry of `transform_config` that rotates these modules' inputs."""
+    inputs = {"targets": targets, "location": "input", "inverse": False}
+    weights = {"targets": targets, "location": "weight_input", "inverse": True}
+    return {"type": "hadamard", "head_dim": block, "randomize": False, "apply": [inputs, weights]}
 
 
 class _Group(NamedTuple):
@@ -50,17 +69,21 @@ class CompressedTensors(Layout):
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         sparse = (config.get("sparsity_config") or {}).get("format", "dense") != "dense"
-        for key in ("transform_config", *["sparsity_config"] * sparse):
+        ours = needs_plugin(config)
+        for key in ["transform_config"] * (not ours) + ["sparsity_config"] * sparse:
             if config.get(key):
                 raise InputError(
                     f"quantization_config has a {key}, which is not read; {REQUANTIZE}"
                 )
         self._targets = {
-            target: _read_group(f"quantization_config's {name}", group)
+            target: _read_group(f"quantization_config's {name}", group, ours)
             for name, group in (config.get("config_groups") or {}).items()
             for target in group.get("targets") or ()
         }
         self._patterns = sorted(target for target in self._targets if target.startswith("re:"))
+        self._rotations = _read_rotations(config.get("transform_config") or {})
+        self._rotated_patterns = [each for each in self._rotations if each.startswith("re:")]
+        self.int8_on = tuple(config.get(INT8_ON) or ())
 
     def marks_module(self, leaf: str, header: Header) -> bool:
         packed = leaf in ("weight_packed", "weight_scale", "weight_shape", "weight_zero_point")
@@ -110,7 +133,17 @@ class CompressedTensors(Layout):
         leaves |= unused(name, headers)
         bias = f"{name}.bias" in headers
         scheme = replace(scheme, inputs=Inputs.INT8) if int8_inputs else scheme
+        scheme = replace(scheme, rotation=self._rotation_of(name, columns))
+        if bits == 4 and int8_inputs and not scheme.rotation:
+            raise InputError(f"{name} is W4A8, but transform_config does not name it; {REDO}")
         return StoredModule(name, scheme, rows, columns, scales.dtype, bias, leaves, group)
+
+    def _rotation_of(self, name: str, columns: int) -> int | None:
+        patterns = (target for target in self._rotated_patterns if re.match(target[3:], name))
+        block = self._rotations.get(name) or self._rotations.get(next(patterns, ""))
+        if block and columns % block:
+            raise InputError(f"{name} has {columns} columns, but blocks of {block}; {REDO}")
+        return block
 
     def _groups_of(self, name: str) -> list[_Group | _FloatGroup]:
         """As in compressed-tensors, a name comes before a pattern, and a pattern before a class."""
@@ -143,7 +176,18 @@ class CompressedTensors(Layout):
         return tensor.expand(module.rows, 1) if whole else tensor
 
 
-def _read_group(source: str, group: Mapping[str, Any]) -> _Group | _FloatGroup:
+def _read_rotations(transforms: Mapping[str, Any]) -> dict[str, int]:
+    """Return the block of each target."""
+    found: dict[str, int] = {}
+    for name, entry in (transforms.get("config_groups") or {}).items():
+        block, targets = entry.get("head_dim"), (entry.get("apply") or [{}])[0].get("targets")
+        if block not in STORED_ROTATIONS or entry != rotation_transform(block, targets):
+            raise InputError(f"transform_config's {name} is no rotation that is read; {REDO}")
+        found |= dict.fromkeys(targets, block)
+    return found
+
+
+def _read_group(source: str, group: Mapping[str, Any], ours: bool) -> _Group | _FloatGroup:
     weights, inputs = group.get("weights") or {}, group.get("input_activations")
     size = weights.get("group_size")
     strategy = weights.get("strategy") or ("group" if size not in (None, -1) else "channel")
@@ -157,7 +201,7 @@ def _read_group(source: str, group: Mapping[str, Any]) -> _Group | _FloatGroup:
     check_scheme(source, bits, size)
     if inputs:
         stated = bits, inputs.get("num_bits", 8), inputs.get("type", "int")
-        if stated != (8, 8, "int"):
+        if stated != (8, 8, "int") and not (ours and stated == (4, 8, "int")):
             raise InputError(
                 f"{source} quantizes activations, which for integer weights is read only as W8A8; "
                 f"{REQUANTIZE}"

@@ -1,13 +1,28 @@
-"""Round a weight to int8 with one scale a row as it loads, on whichever device holds it."""
+"""Decode a stored weight, or round it to int8 as it loads, on whichever device holds it."""
+
+from collections.abc import Mapping
 
 import torch
 
+from vllm_ext_ascend.weights.layout import Role, StoredModule
 from vllm_ext_ascend.weights.rotation import counter_rotate
 from vllm_ext_ascend.weights.scheme import Scheme
 from vllm_ext_ascend.weights.weight import QuantizedWeight, widen
 
 # Weights at a time. Their float32 copies fit a CPU's cache, and add nothing to a device's peak.
 _AT_ONCE = 2**19
+
+
+def decoded(module: StoredModule, leaves: Mapping[str, torch.Tensor]) -> torch.Tensor:
+    """Return a module's float32 matrix, given its tensors as its layout converts them."""
+    tensors = {module.leaves[leaf]: tensor for leaf, tensor in leaves.items()}
+    codes, scales = tensors[Role.CODES], tensors[Role.SCALES]
+    if Role.FACTOR in tensors:
+        scales = scales.float() * tensors[Role.FACTOR]
+    weight = QuantizedWeight(module.scheme, codes, scales, tensors.get(Role.ZEROS))
+    if (order := tensors.get(Role.ORDER)) is None:
+        return weight.dequantize()
+    return weight.with_columns(order, slice(None)).dequantize()[:, order.argsort()]
 
 
 def scale_dtype(scheme: Scheme, dtype: torch.dtype) -> torch.dtype:

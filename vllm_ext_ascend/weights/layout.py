@@ -82,6 +82,8 @@ class Layout(ABC):
     pads_biases: ClassVar[bool] = False
     # The dimension of a stored tensor that runs along the rows.
     output_dim: ClassVar[int] = 0
+    # The chips on which the checkpoint asks to be held as rotated int8.
+    int8_on: tuple[str, ...] = ()
 
     @abstractmethod
     def __init__(self, config: Mapping[str, Any]) -> None: ...

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 BITS = (4, 8)
 GROUPS = (16, 32, 64, 128)
 ROTATIONS = (16, 32, 64, 128, 256, 512, 1024)
+# For these the matrix is orthonormal, as compressed-tensors defines it, and exact in 16 bits too.
+STORED_ROTATIONS = (16, 64, 256, 1024)
 
 
 class Inputs(enum.Enum):
@@ -63,6 +65,7 @@ class Scheme:
 FP8 = Scheme(8, floating=True)
 INT8 = Scheme(8)
 W8A8 = Scheme(8, inputs=Inputs.INT8)
+W4A8 = Scheme(4, inputs=Inputs.INT8)
 
 
 def rotated(scheme: Scheme, rows: int, columns: int) -> Scheme:
@@ -75,3 +78,16 @@ def rotated(scheme: Scheme, rows: int, columns: int) -> Scheme:
     widest = max(rows // 4, 128)
     fitting = [block for block in ROTATIONS if block <= widest and not columns % block]
     return replace(scheme, rotation=fitting[-1]) if fitting else scheme.weights
+
+
+def stored_rotation(scheme: Scheme, rows: int, columns: int, divided: bool = False) -> Scheme:
+    """Return a scheme with the rotation that suits a file. The columns are a multiple of 16.
+
+    If tensor parallelism may leave them `divided`, a block must not straddle two ranks. It allows
+    for 2, 4 or 8 of them, by the model's width, unless that leaves a block below 64.
+    """
+    ranks = 1 if not divided else 8 if rows > 2048 else 4 if rows > 1024 else 2
+    fitting = [b for b in STORED_ROTATIONS if b <= max(rows // 4, 256) and not columns % b]
+    return replace(
+        scheme, rotation=[b for b in fitting if b <= 64 or not columns % (b * ranks)][-1]
+    )

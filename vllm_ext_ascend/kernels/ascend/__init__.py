@@ -17,6 +17,7 @@ from vllm_ext_ascend.kernels.ascend.quant import (
     QuantIfFaster,
     RotateQuant,
 )
+from vllm_ext_ascend.kernels.ascend.w4a8 import RotateW4A8, W4A8Kernel
 from vllm_ext_ascend.kernels.ascend.weight_quant import PerChannel, PerGroup
 from vllm_ext_ascend.kernels.base import Kernel
 
@@ -25,4 +26,5 @@ def kernels(device: torch.device) -> list[type[Kernel]]:
     if chip() == "310P":
         return [PerChannel, PerGroup, GroupedDequant, Expanded]
     rounding: list[type[Kernel]] = [RotateQuant, Quant, GroupedRotateQuant, GroupedQuant]
+    rounding += [RotateW4A8, W4A8Kernel]
     return [*rounding, QuantIfFaster, PerChannel, PerGroup, Grouped, GroupedApart, Paired, Expanded]

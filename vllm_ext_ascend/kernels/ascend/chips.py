@@ -1,5 +1,8 @@
 """Which chip this is, and what it needs before its first operator."""
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
 
 DEVICE_TYPE = "npu"
@@ -9,9 +12,22 @@ _SOC_VERSIONS = {
     "A3": range(250, 257),
     "950": range(260, 261),
 }
+_ASSUMED: list[str] = []
+
+
+@contextlib.contextmanager
+def assumed(name: str) -> Iterator[None]:
+    """Have kernels say what they would take on a chip that need not be here."""
+    _ASSUMED.append(name)
+    try:
+        yield
+    finally:
+        _ASSUMED.pop()
 
 
 def chip() -> str:
+    if _ASSUMED:
+        return _ASSUMED[-1]
     import torch_npu
 
     version = torch_npu.npu.get_soc_version()

@@ -83,13 +83,13 @@ class Grouped(VendorKernel):
         bias = vendor_bias(bias, operands[1].shape[-1])
         ends = torch.full((1,), len(x), dtype=torch.int64, device=x.device)
         biases = None if bias is None else [bias[None]]
-        return self.multiply(x, operands, bias=biases, **_grouping(x, ends, counted=False))
+        return self.multiply(x, operands, bias=biases, **grouping(x, ends, counted=False))
 
     def apply_sorted(
         self, x: torch.Tensor, stacked: Operands, groups: torch.Tensor, counted: bool
     ) -> torch.Tensor:
         """`x` is sorted by expert. `groups` holds each one's count of rows, or else their end."""
-        return trimmed(self.multiply(x, stacked, **_grouping(x, groups, counted)), self.matmul.rows)
+        return trimmed(self.multiply(x, stacked, **grouping(x, groups, counted)), self.matmul.rows)
 
     def apply_experts(self, x: torch.Tensor, ids: torch.Tensor, stacked: Operands) -> torch.Tensor:
         """Only the check and `doctor` call this. In a model, vllm-ascend sorts the tokens."""
@@ -150,7 +150,7 @@ def _splits(matmul: Matmul) -> bool:
     return matmul.scheme.bits == 8 and matmul.scheme.group is not None
 
 
-def _grouping(x: torch.Tensor, groups: torch.Tensor, counted: bool) -> dict[str, object]:
+def grouping(x: torch.Tensor, groups: torch.Tensor, counted: bool) -> dict[str, object]:
     """One tensor in and one out, with the groups along the tokens."""
     return {
         "split_item": 2,

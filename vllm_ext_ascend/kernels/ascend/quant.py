@@ -1,6 +1,7 @@
 """W8A8: inputs are rounded to int8, one scale a token, and both sides stay integers."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 import torch
 
@@ -10,21 +11,23 @@ from vllm_ext_ascend.kernels.ascend.operands import VendorKernel, in_nz, padded,
 from vllm_ext_ascend.kernels.ascend.weight_quant import MSD_TOKENS, PerChannel
 from vllm_ext_ascend.kernels.base import Matmul, Operands, stack_each
 from vllm_ext_ascend.kernels.rotating import shared_rotation
-from vllm_ext_ascend.weights.scheme import INT8, W8A8, Inputs
+from vllm_ext_ascend.weights.scheme import INT8, W8A8, Inputs, Scheme
 from vllm_ext_ascend.weights.weight import QuantizedWeight, widen
 
-_FUSED_COLUMNS = range(128, 16001)
+FUSED_COLUMNS = range(128, 16001)
 
 
-class _Rounding(VendorKernel):
+class Rounding(VendorKernel):
     """`npu_rotate_quant` takes the place of `npu_dynamic_quant`, so a rotation adds no call."""
+
+    scheme: ClassVar[Scheme] = W8A8
 
     @classmethod
     def suits(cls, matmul: Matmul) -> bool:
         if not cls.rotates:
-            return matmul.scheme == W8A8
-        fused = chip() in ("A2", "A3") and matmul.columns in _FUSED_COLUMNS
-        return fused and bool(matmul.scheme.rotation) and matmul.scheme.unrotated == W8A8
+            return matmul.scheme == cls.scheme
+        fused = chip() in ("A2", "A3") and matmul.columns in FUSED_COLUMNS
+        return fused and bool(matmul.scheme.rotation) and matmul.scheme.unrotated == cls.scheme
 
     def _prepare_rounding(self) -> None:
         self._rotation = shared_rotation(self) if self.rotates else None
@@ -40,7 +43,7 @@ class _Rounding(VendorKernel):
         return True
 
 
-class Quant(_Rounding):
+class Quant(Rounding):
     """Holds the weight as (K, N) in NZ, as vllm-ascend's own W8A8 does."""
 
     name = "quant"
@@ -100,7 +103,7 @@ class QuantIfFaster(PerChannel):
         return self.name if self.rounds_inputs(tokens) else PerChannel.name
 
 
-class GroupedQuant(_Rounding, Grouped):
+class GroupedQuant(Rounding, Grouped):
     name = "grouped quant"
 
     @classmethod

@@ -22,7 +22,7 @@ def load_checkpoint(model: nn.Module, checkpoint: Checkpoint) -> None:
     ):
         raise InputError(
             f"WeMMEmbedding loads dense and {METHOD} weights, not {method}; serve this checkpoint "
-            "with vLLM, or quantize without --scheme"
+            f"with vLLM, or quantize with --scheme {METHOD}"
         )
     layout = Fp8Int4(declared)
     compressed = any(is_compressed(name, header) for name, header in headers.items())

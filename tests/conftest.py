@@ -32,11 +32,15 @@ def pytest_configure():
 
 
 def pytest_collection_modifyitems(items):
-    devices = {"cuda": ("NVIDIA GPU", torch.cuda.is_available()), "npu": ("Ascend NPU", has_npu())}
+    needs = {
+        "cuda": ("NVIDIA GPU", torch.cuda.is_available()),
+        "npu": ("Ascend NPU", has_npu()),
+        "v0_30": ("vLLM 0.30", any(v.version.startswith("0.30.") for v in host.vllm_builds())),
+    }
     for item in items:
-        for marker, (name, present) in devices.items():
+        for marker, (name, present) in needs.items():
             if item.get_closest_marker(marker) and not present:
-                item.add_marker(pytest.mark.skip(reason=f"no {name} on this machine"))
+                item.add_marker(pytest.mark.skip(reason=f"no {name} here"))
 
 
 @pytest.fixture(scope="session")

@@ -42,3 +42,17 @@ def test_a_prompt_of_one_token_gets_no_other_requests_state(tmp_path, on):
     options = {"dtype": "bfloat16", "num_gpu_blocks_override": 7, "max_model_len": 32}
     for decoded in run_engine(one_token_after_others, tmp_path, on=on, **options):
         assert_decodes_like(decoded, oracle.transformers_model(tmp_path), 0.15)
+
+
+def one_token_beside_drafts(llm):
+    """The first prompt ends at the context limit, and the last takes its place."""
+    return decode(llm, [PROMPTS[2][:31], PROMPTS[0], [9]], steps=8)
+
+
+@pytest.mark.parametrize("on", engines("cpu", "A2", "cuda", "npu"))
+def test_a_prompt_of_one_token_beside_drafts_takes_in_no_padding(tmp_path, on):
+    mtp_models.qwen3_next(tmp_path, mixing=1.0)
+    options = {"dtype": "bfloat16", "max_num_seqs": 2, "max_model_len": 32}
+    options["speculative_config"] = {"method": "mtp", "num_speculative_tokens": 2}
+    decoded = run_engine(one_token_beside_drafts, tmp_path, on=on, **options)
+    assert_decodes_like(decoded, oracle.transformers_model(tmp_path), 0.15)

@@ -1,5 +1,7 @@
 """What the conformance suite cannot show of the CUDA kernels with no GPU."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -10,6 +12,7 @@ from triton.runtime.interpreter import InterpreterBuilder
 from tests.kernels.cases import CPU, random_weight
 from tests.ops.cases import assert_product
 from tests.support import triton_host
+from tests.support.engine import EngineError, in_process
 from vllm_ext_ascend.kernels import Matmul, cuda
 from vllm_ext_ascend.kernels.check import check
 from vllm_ext_ascend.kernels.cuda import triton_code, triton_kernel
@@ -105,8 +108,27 @@ def through_vllms_selector():
     reason="it needs vLLM's int4 kernel for the CPU, which needs AVX-512",
 )
 def test_a_weight_is_handed_to_whichever_kernel_vllm_selects():
-    from tests.support.engine import in_process
-
     outside, outcomes = in_process(through_vllms_selector, env={"VLLM_CPU_INT4_W4A8": "0"})
     assert not outside
     assert outcomes == [(None, "CPUWNA16LinearKernel")] * 2
+
+
+def prepare_for_marlin(sign):
+    from vllm.model_executor.kernels.linear.mixed_precision.marlin import MarlinLinearKernel
+    from vllm.plugins import load_general_plugins
+
+    prepared, layer = [], torch.nn.Module()
+    MarlinLinearKernel.process_weights_after_loading = lambda _, layer: prepared.append(layer)
+    load_general_plugins()
+    layer.weight_scale = torch.nn.Parameter(torch.tensor([[1.0, sign]]))
+    kernel = SimpleNamespace(config=SimpleNamespace(group_size=128))
+    MarlinLinearKernel.process_weights_after_loading(kernel, layer)
+    return len(prepared)
+
+
+@pytest.mark.v0_30
+def test_marlin_gets_no_negative_scale_with_int8_inputs():
+    env = {"VLLM_MARLIN_INPUT_DTYPE": "int8"}
+    assert in_process(prepare_for_marlin, -1) == in_process(prepare_for_marlin, 1, env=env) == 1
+    with pytest.raises(EngineError, match=r"negative scales.*unset VLLM_MARLIN_INPUT_DTYPE"):
+        in_process(prepare_for_marlin, -1, env=env)

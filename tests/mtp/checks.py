@@ -79,11 +79,14 @@ def first_draft(llm):
     from vllm import SamplingParams
 
     llm.collective_rpc(_record_draft_logits)
-    params = SamplingParams(max_tokens=1, temperature=0, detokenize=False)
+    # From 0.35 a request's last step gets no drafts.
+    params = SamplingParams(max_tokens=2, temperature=0, ignore_eos=True, detokenize=False)
     (result,) = llm.generate({"prompt_token_ids": PROMPTS[2]}, params, use_tqdm=False)
     logits, *other_ranks = llm.collective_rpc(_recorded_draft_logits)
     assert all(other == logits for other in other_ranks)
-    return Draft([*PROMPTS[2], *result.outputs[0].token_ids], torch.tensor(logits), _tolerance(llm))
+    steps = llm.llm_engine.vllm_config.speculative_config.num_speculative_tokens
+    tokens = [*PROMPTS[2], result.outputs[0].token_ids[0]]
+    return Draft(tokens, torch.tensor(logits[:steps]), _tolerance(llm))
 
 
 def _tolerance(llm):

@@ -3,9 +3,9 @@
 import contextlib
 import functools
 import types
+from unittest import mock
 
 import numpy as np
-import pytest
 import torch
 import triton
 import triton.language as tl
@@ -32,15 +32,16 @@ def interpreted():
         undo.callback(scope.restore)
         return types.SimpleNamespace(restore=lambda: None)
 
-    with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as undo:
-        patch.setattr(triton.JITFunction, "run", run)
-        patch.setattr(triton.JITFunction, "__call__", call)
-        patch.setattr(interpreter, "_patch_lang", lambda _: patch_language())
-        _teach_bfloat16(patch)
+    with (
+        mock.patch.multiple(triton.JITFunction, run=run, __call__=call),
+        mock.patch.object(interpreter, "_patch_lang", lambda _: patch_language()),
+        mock.patch.multiple(InterpreterBuilder, create=True, **_for_bfloat16()),
+        contextlib.ExitStack() as undo,
+    ):
         yield
 
 
-def _teach_bfloat16(patch):
+def _for_bfloat16():
     """The interpreter holds BF16 as uint16 and would do integer arithmetic on it."""
     cast, binary, dot = (
         getattr(InterpreterBuilder, name) for name in ("cast_impl", "binary_op", "create_dot")
@@ -69,9 +70,8 @@ def _teach_bfloat16(patch):
     def create_dot(builder, left, right, *rest):
         return dot(builder, wide(left), wide(right), *rest)
 
-    for method in (cast_impl, binary_op, create_dot):
-        patch.setattr(InterpreterBuilder, method.__name__, method)
-    patch.setattr(InterpreterBuilder, "get_bf16", lambda _, v: narrow([v]), raising=False)
+    methods = {method.__name__: method for method in (cast_impl, binary_op, create_dot)}
+    return methods | {"get_bf16": lambda _, value: narrow([value])}
 
 
 @contextlib.contextmanager
@@ -87,7 +87,8 @@ def compiled_for(capability):
     def run(kernel, *args, warmup, original=triton.JITFunction.run, **kwargs):
         binaries.append(original(kernel, *args, warmup=True, **kwargs))
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(triton.runtime.driver, "_active", driver)
-        patch.setattr(triton.JITFunction, "run", run)
+    with (
+        mock.patch.object(triton.runtime.driver, "_active", driver),
+        mock.patch.object(triton.JITFunction, "run", run),
+    ):
         yield binaries

@@ -12,7 +12,7 @@ from vllm_ext_ascend.weights.scheme import GROUPS, Scheme
 from vllm_ext_ascend.weights.weight import QuantizedWeight
 
 CANDIDATES = 32
-_ROW_MULTIPLE = 64  # Of Ascend's fast int4 kernel.
+_ROW_MULTIPLE = 128  # Machete needs it, and Ascend's fast int4 kernel needs 64.
 _ROWS_AT_ONCE = 1024
 
 

@@ -68,7 +68,9 @@ class Options:
                 )
             return stored in _CHOICES[self.fp8_int4]
         if not self.on_ascend:
-            return experts and self.device == "cuda" and bool(stored.floating or stored.rotation)
+            int8_zeros = stored.bits == 8 and stored.zero_points
+            unserved = stored.floating or stored.rotation or int8_zeros  # By vLLM's kernels.
+            return experts and self.device == "cuda" and bool(unserved)
         if self._chip() in self.int8_on and dtype in HALVES:
             return True
         if self.fp8_int4 is not None:  # Neither of its schemes has a fast kernel on A2 and A3.

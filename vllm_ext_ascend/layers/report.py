@@ -9,6 +9,7 @@ from vllm.config import get_current_vllm_config_or_none
 
 from vllm_ext_ascend.kernels import Kernel
 from vllm_ext_ascend.logs import logger
+from vllm_ext_ascend.weights.scheme import Scheme
 
 
 def report(
@@ -17,8 +18,7 @@ def report(
     """`held` are the tensors in which the layer `name` holds this many `weights`."""
     matmul = kernel.matmul
     share = sum(tensor.nbytes for tensor in held) / (weights * matmul.dtype.itemsize)
-    kept = stored in (str(matmul.scheme), str(matmul.scheme.weights))
-    scheme = str(matmul.scheme) if kept else f"{stored} rounded to {matmul.scheme}"
+    scheme = _held_as(stored, matmul.scheme)
     _log_once(
         f"{_kind(name)}: {scheme} on the {kernel.label} kernel, {share:.3f} of its dense bytes"
     )
@@ -29,8 +29,17 @@ def report(
         hf_config.ext_ascend_kernels = sorted({*known, f"{kernel.name}: {matmul}"})
 
 
+def report_experts(name: str, stored: str, scheme: Scheme, backend: str) -> None:
+    _log_once(f"{_kind(name)}: {_held_as(stored, scheme)} on vLLM's {backend} kernel")
+
+
 def report_expanded(name: str, stored: str) -> None:
     _log_once(f"{_kind(name)}: {stored} expanded, since vLLM's model needs it dense")
+
+
+def _held_as(stored: str, scheme: Scheme) -> str:
+    kept = stored in (str(scheme), str(scheme.weights))
+    return str(scheme) if kept else f"{stored} rounded to {scheme}"
 
 
 def _kind(name: str) -> str:

@@ -1,10 +1,11 @@
-"""Which quantized modules vLLM's own kernels cannot take, as of 0.30 and 0.35."""
+"""Which quantized modules vLLM's own kernels cannot take, as of 0.30 to 0.36."""
 
 import platform
 from collections.abc import Iterable
 from dataclasses import dataclass
 from importlib import util
 
+from vllm_ext_ascend.plugin import versions
 from vllm_ext_ascend.weights.layout import StoredModule
 from vllm_ext_ascend.weights.scheme import Inputs
 
@@ -19,6 +20,7 @@ class Device:
     int8_experts: bool = False
     humming: bool = False
     exact_int8: bool = True
+    capability: tuple[int, int] = (8, 0)
 
 
 def this_device() -> Device:
@@ -28,7 +30,10 @@ def this_device() -> Device:
 
     if accelerator := torch.accelerator.current_accelerator(check_available=True):
         kind = "rocm" if torch.version.hip else accelerator.type
-        return Device(kind, humming=bool(util.find_spec("humming")))
+        if kind != "cuda":
+            return Device(kind)
+        capability = torch.cuda.get_device_capability()
+        return Device(kind, humming=bool(util.find_spec("humming")), capability=capability)
     amx = torch.cpu._is_amx_tile_supported()
     int8_experts = amx or platform.machine() == "aarch64" or bool(util.find_spec("zentorch"))
     # Without VNNI, x86 adds pairs of int8 products in 16 bits, and oneDNN lets them saturate.
@@ -50,7 +55,8 @@ def missing_kernel(method: str, modules: Iterable[StoredModule], device: Device)
             return "reordered columns"
         if method == "gptq" and module.scheme.zero_points:
             return "asymmetric GPTQ"
-        if reason := (_on_cpu if device.kind == "cpu" else _on_cuda)(module, device):
+        on_cuda = _experts_on_cuda if _is_expert(module) else _on_cuda
+        if reason := (_on_cpu if device.kind == "cpu" else on_cuda)(module, device):
             return reason
     return None
 
@@ -72,13 +78,28 @@ def _on_cpu(module: StoredModule, device: Device) -> str | None:
 
 
 def _on_cuda(module: StoredModule, device: Device) -> str | None:
-    if device.humming or _rounds_inputs(module) or _is_expert(module):
+    if _rounds_inputs(module):
+        return "W8A8 on Blackwell" if device.capability >= (10, 0) else None
+    if device.humming:
         return None
-    if module.stored_group == 16 and module.scale_dtype != "F16":  # Exllama has float16.
+    exllama = module.scale_dtype == "F16" and versions.has_exllama()
+    if module.stored_group == 16 and not exllama:
         return "groups of 16"
     if module.scheme.bits == 8 and module.scheme.zero_points:
         return "int8 with zero points"
     return None
+
+
+def _experts_on_cuda(module: StoredModule, device: Device) -> str | None:
+    if _rounds_inputs(module):
+        return None
+    if module.scheme.bits == 8 and module.scheme.zero_points:
+        return "int8 experts with zero points"
+    # Only Marlin takes one scale a row. On Hopper, vLLM prefers Humming and then stops.
+    hidden = module.rows if module.name.endswith(("down_proj", "w2")) else module.columns
+    humming = device.humming and device.capability == (9, 0) and not module.scheme.zero_points
+    marlin = hidden % 128 == 0 and not humming
+    return None if module.scheme.group or marlin else "experts with one scale a row"
 
 
 def _rounds_inputs(module: StoredModule) -> bool:

@@ -70,6 +70,11 @@ def prefills_float16_delta_nets() -> bool:
     return not before("0.35")
 
 
+def has_exllama() -> bool:
+    """Whether vLLM is known to have this kernel, which takes int4 in groups of 16 in float16."""
+    return before("0.31")
+
+
 def is_plain_attention(group: Any) -> bool:
     """Whether a group of the cache holds a key and a value for each token, and no other layout."""
     home = import_module("vllm.v1.kv_cache_interface")

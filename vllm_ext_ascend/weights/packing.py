@@ -32,8 +32,9 @@ def codes_of_words(words: torch.Tensor, bits: int) -> torch.Tensor:
     # Flipping a code's top bit takes away the 8 or 128 that made it unsigned. Ascend's AI cores
     # have no 8-bit XOR, so whole words are flipped.
     top_bits = (0x8888_8888 if bits == 4 else 0x8080_8080) - 2**32
-    flipped = words.contiguous().view(torch.int32) ^ top_bits
-    return flipped.view(torch.uint8 if bits == 4 else torch.int8)
+    # Flat, since a single row counts as contiguous whatever its stride, which `view` may refuse.
+    flipped = words.contiguous().flatten().view(torch.int32) ^ top_bits
+    return flipped.view(torch.uint8 if bits == 4 else torch.int8).view(*words.shape[:-1], -1)
 
 
 def words_of_codes(codes: torch.Tensor, bits: int) -> torch.Tensor:

@@ -14,10 +14,14 @@ import torch
 ROOT = Path(__file__).parents[3]
 
 
+def vllm_builds():
+    return list(metadata.distributions(name="vllm"))
+
+
 def is_needed():
     """Whether vLLM is built for a device that this machine lacks."""
-    builds = [build.version for build in metadata.distributions(name="vllm")]
-    return bool(builds) and "cpu" not in builds[0] and not torch.accelerator.is_available()
+    for_devices = any("cpu" not in build.version for build in vllm_builds())
+    return for_devices and not torch.accelerator.is_available()
 
 
 def is_double():

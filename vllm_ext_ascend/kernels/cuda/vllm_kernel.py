@@ -1,4 +1,4 @@
-"""Whichever kernel vLLM's selectors pick: Machete, Marlin, Humming, CUTLASS or Exllama.
+"""Whichever kernel vLLM's selectors pick: Machete, Marlin, Humming, CUTLASS and others.
 
 The weight is handed to vLLM's compressed-tensors scheme, which asks the selector and repacks.
 """
@@ -7,6 +7,7 @@ import contextlib
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
@@ -18,6 +19,18 @@ from vllm_ext_ascend.weights.packing import codes_of_values, words_of_codes
 from vllm_ext_ascend.weights.scheme import FP8, W8A8
 from vllm_ext_ascend.weights.weight import QuantizedWeight
 
+_FIRST_FORM = 2  # A size of 1 would broadcast, and let a reload change a layer's form unnoticed.
+
+
+@dataclass
+class _Form:
+    """How a prepared weight is read. Humming recodes one that never uses its lowest code."""
+
+    config: Any
+    places: dict[str, int]
+    scheme: Any = field(compare=False)
+    settings: dict[str, Any] = field(compare=False)
+
 
 class Vllm(Kernel):
     name = "vllm"
@@ -25,9 +38,7 @@ class Vllm(Kernel):
 
     def __init__(self, matmul: Matmul, device: torch.device) -> None:
         super().__init__(matmul, device)
-        self._scheme: Any = None
-        self._names: list[str] = []
-        self._settings: dict[str, Any] = {}
+        self._forms: list[_Form] = []
 
     @classmethod
     def takes(cls, matmul: Matmul, device: torch.device) -> bool:
@@ -51,25 +62,31 @@ class Vllm(Kernel):
 
     def prepare(self, weight: QuantizedWeight) -> Operands:
         scheme, layer = _build(self.matmul, self.device)
-        # The first one stays, since a captured graph holds the address of its workspace.
-        self._scheme = self._scheme or scheme
         for name, tensor in _as_stored(weight, _w8a8(self.matmul)).items():
             getattr(layer, name).data.copy_(tensor)
         scheme.process_weights_after_loading(layer)
         state: dict[str, Any] = vars(layer) | layer._parameters | layer._buffers
-        self._names = [name for name, value in state.items() if isinstance(value, torch.Tensor)]
-        self._names.sort(key=lambda name: -state[name].nbytes)
-        self._settings = {
-            name: value
-            for name, value in state.items()
-            if name not in self._names and name not in ("_parameters", "_buffers")
-        }
-        return [state[name].data for name in self._names]
+        del state["_parameters"], state["_buffers"]
+        tensors = {name: t for name, t in state.items() if isinstance(t, torch.Tensor)}
+        # vLLM keeps some tensors under two names, and marks those that no kernel reads any more.
+        live = {name: t for name, t in tensors.items() if not getattr(t, "retired", False)}
+        operands = sorted({id(t): t for t in live.values()}.values(), key=lambda t: -t.nbytes)
+        places = {name: [*map(id, operands)].index(id(t)) for name, t in live.items()}
+        config = getattr(_chosen(scheme), "layer_config", None)
+        form = _Form(config, places, scheme, state | dict.fromkeys(tensors))
+        # The first of each form stays, since a captured graph holds the address of its workspace.
+        if form not in self._forms:
+            self._forms.append(form)
+        # An empty operand names the form by its shape, which the host reads without waiting.
+        marker = weight.codes.new_empty((0, _FIRST_FORM + self._forms.index(form)))
+        return [*(tensor.data for tensor in operands), marker]
 
     def apply(self, x: torch.Tensor, operands: Operands, bias: torch.Tensor | None) -> torch.Tensor:
-        layer = SimpleNamespace(**self._settings, **dict(zip(self._names, operands, strict=True)))
+        form = self._forms[operands[-1].shape[1] - _FIRST_FORM]
+        tensors = {name: operands[place] for name, place in form.places.items()}
+        layer = SimpleNamespace(**form.settings | tensors)
         # Marlin wants a bias repacked with the weight, which does not know it.
-        out = self._scheme.apply_weights(layer, x, None).contiguous()
+        out = form.scheme.apply_weights(layer, x, None).contiguous()
         return out if bias is None else out.add_(bias)
 
     def token_counts(self) -> Sequence[int]:
@@ -80,7 +97,7 @@ class Vllm(Kernel):
 
     @property
     def label(self) -> str:
-        chosen = getattr(self._scheme, "kernel", None) or getattr(self._scheme, "linear_kernel", "")
+        chosen = self._forms and _chosen(self._forms[0].scheme)
         return type(chosen).__name__ if chosen else self.name
 
 
@@ -103,8 +120,15 @@ def without_an_engine(dtype: torch.dtype) -> Iterator[None]:
             distributed.destroy_distributed_environment()
 
 
+def _chosen(scheme: Any) -> Any:
+    return getattr(scheme, "kernel", None) or getattr(scheme, "linear_kernel", None)
+
+
 def _w8a8(matmul: Matmul) -> bool:
-    return matmul.scheme == W8A8
+    """From sm_100 on, vLLM still selects CUTLASS for int8 inputs, but has no such kernel."""
+    from vllm.platforms import current_platform
+
+    return matmul.scheme == W8A8 and not current_platform.has_device_capability(100)
 
 
 def _build(matmul: Matmul, device: torch.device) -> tuple[Any, nn.Module]:

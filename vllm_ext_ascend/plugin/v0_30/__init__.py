@@ -4,12 +4,20 @@ Once the floor reaches 0.34, this folder is deleted, with the lines of features.
 """
 
 import functools
+import os
 
 from vllm_ext_ascend.plugin import uses, versions
 from vllm_ext_ascend.plugin.binding import Feature, Hook
 
 _OldHook = functools.partial(Hook, when=lambda: versions.before("0.34"))
 _V2_SAMPLER = "vllm.v1.worker.gpu.spec_decode.rejection_sampler:RejectionSampler"
+
+
+def _marlin_rounds_inputs() -> bool:
+    return os.environ.get("VLLM_MARLIN_INPUT_DTYPE", "").lower() == "int8" and versions.before(
+        "0.35"
+    )
+
 
 DECISIONS = [
     _OldHook(
@@ -85,6 +93,23 @@ FEATURES = [
             )
         ],
         lambda c: uses.device("cpu") and c.model_config.is_moe,
+    ),
+    Feature(
+        "The check of scales for Marlin's int8 inputs",
+        [
+            Hook(
+                f"vllm.model_executor.{owner}.process_weights_after_loading",
+                "plugin.v0_30.marlin_inputs:check_scales",
+                "With int8 inputs, Marlin would read a negative scale as a large positive one.",
+                when=_marlin_rounds_inputs,
+            )
+            for owner in (
+                "kernels.linear.mixed_precision.marlin:MarlinLinearKernel",
+                "layers.quantization.compressed_tensors.compressed_tensors_moe."
+                "compressed_tensors_moe_wna16:CompressedTensorsWNA16MoEMethod",
+            )
+        ],
+        lambda _: _marlin_rounds_inputs(),
     ),
     Feature(
         "The check of the CPU backend's patches",

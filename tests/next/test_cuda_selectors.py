@@ -18,12 +18,13 @@ from vllm_ext_ascend.kernels.rotating import fitted
 from vllm_ext_ascend.layers.options import Options
 from vllm_ext_ascend.plugin.stock_kernels import Device, missing_kernel
 from vllm_ext_ascend.weights.layout import Role, StoredModule
-from vllm_ext_ascend.weights.scheme import BITS, FP8, GROUPS, W8A8, Scheme
+from vllm_ext_ascend.weights.scheme import BITS, FP8, GROUPS, W4A8, W8A8, Scheme
 
 HALF = torch.bfloat16
 INTEGERS = [Scheme(*each) for each in itertools.product(BITS, (None, *GROUPS), (False, True))]
-LINEAR = [*INTEGERS, FP8, W8A8, replace(W8A8, rotation=128)]
-EXPERTS = [*INTEGERS, W8A8, FP8, Scheme(8, 128, floating=True), Scheme(4, 16, floating=True)]
+ROTATED = [replace(scheme, rotation=64) for scheme in (W8A8, W4A8)]
+LINEAR = [*INTEGERS, FP8, W8A8, *ROTATED]
+EXPERTS = [*LINEAR, Scheme(8, 128, floating=True), Scheme(4, 16, floating=True)]
 # Rows and columns: whole tiles, rows that fill none, and a single group of 128.
 SHAPES = [(256, 256), (200, 384), (128, 128)]
 # The hidden size and the experts' own. Marlin needs a multiple of 128 for the first.
@@ -203,14 +204,14 @@ def test_no_weight_is_held_twice(gpu):
 def test_the_fast_kernels_are_the_ones_selected(gpu):
     kernel = {scheme: gpu.linear[scheme, 256, 256].kernel for scheme in LINEAR}
     best = "Machete" if gpu.capability == 90 else "Marlin"
-    assert kernel[Scheme(4, 128)] == kernel[Scheme(8)] == gpu.draft == best
+    assert kernel[Scheme(4, 128)] == kernel[Scheme(8)] == kernel[ROTATED[1]] == gpu.draft == best
     assert kernel[Scheme(4, 16)] == "Humming"
     assert kernel[W8A8] == ("Marlin" if gpu.capability == 100 else "CutlassInt8")
 
 
 def test_all_experts_get_a_backend_that_keeps_them_compressed(gpu):
     for (scheme, *shape), found in gpu.experts.items():
-        rounded = scheme.floating or (scheme.bits == 8 and scheme.zero_points)
+        rounded = scheme.floating or scheme.rotation or (scheme.bits == 8 and scheme.zero_points)
         assert found.error < (0.02 if rounded else 1e-9), (scheme, shape)
         assert found.kernel != "EMULATION", (scheme, shape)
 

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 from importlib import import_module, metadata
 from typing import Any
 
@@ -80,7 +81,9 @@ def is_plain_attention(group: Any) -> bool:
     home = import_module("vllm.v1.kv_cache_interface")
     if before("0.35"):
         return type(group.kv_cache_spec) is home.FullAttentionSpec
-    return {type(spec) for spec in group.kv_cache_specs.values()} == {home.AttentionSpec}
+    vendors = sys.modules.get("vllm_ascend.core.kv_cache_compat")
+    plain = {home.AttentionSpec, getattr(vendors, "FullAttentionSpec", None)}
+    return all(type(spec) in plain for spec in group.kv_cache_specs.values())
 
 
 def load_chat_template(template: str | None) -> str | None:

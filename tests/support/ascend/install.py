@@ -6,7 +6,7 @@ import os
 
 from tests.support import npu_double
 from tests.support.ascend import devices, graphs, modules, runtime
-from vllm_ext_ascend.patching import after_import
+from vllm_ext_ascend.patching import after_import, wrap
 
 _FOR_EVER = contextlib.ExitStack()
 
@@ -30,11 +30,22 @@ def install():
     after_import(
         "vllm_ascend._310p.ops.fla.chunk_gated_delta_rule", _skip("_require_ascend_chunk_ops")
     )
+    after_import(
+        "vllm_ascend.ops.rotary_embedding", lambda m: wrap(m, "set_cos_and_sin", _as_pinned)
+    )
     after_import("vllm_ext_ascend.kernels.selection", lambda m: _use_npu_kernels(m.PACKAGES))
 
 
 def _skip(name):
     return lambda module: setattr(module, name, runtime.nothing)
+
+
+def _as_pinned(original, vllm_config, *args, **kwargs):
+    """The Transformers that vllm-ascend pins keeps this attribute, and the tests' own may not."""
+    config = vllm_config.model_config.hf_text_config
+    if factor := (getattr(config, "rope_parameters", None) or {}).get("partial_rotary_factor"):
+        config.partial_rotary_factor = factor
+    return original(vllm_config, *args, **kwargs)
 
 
 def _use_npu_kernels(packages):

@@ -29,12 +29,16 @@ def test_no_row_loses_more_than_by_its_largest_value_alone(dtype):
     assert error[:32].sum() < 0.4 * plain[:32].sum()
 
 
+# Only for a power of four is the rotation its own inverse.
+@pytest.mark.parametrize("block", [128, 256])
 @pytest.mark.parametrize("scheme", [*SCHEMES, None], ids=str)
-def test_a_rotated_weight_stands_for_the_same_matrix(scheme):
+def test_a_rotated_weight_stands_for_the_same_matrix(scheme, block):
     weight, dense = random_weight(scheme or FP8, 2, 24, 768)
-    held = converted(weight if scheme else dense.float(), rotated(W8A8, 1024, 768), torch.bfloat16)
-    assert held.scheme.rotation == 256
-    expected = (dense.unflatten(-1, (-1, 256)) @ rotation(256).inverse()).flatten(-2)
+    held = converted(
+        weight if scheme else dense.float(), rotated(W8A8, 4 * block, 768), torch.bfloat16
+    )
+    assert held.scheme.rotation == block
+    expected = (dense.unflatten(-1, (-1, block)) @ rotation(block).inverse()).flatten(-2)
     assert (held.codes - expected / held.scales).abs().max() < 0.501
     assert held.codes.abs().amax(-1).min() >= 126
 

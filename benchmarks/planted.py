@@ -5,12 +5,10 @@ from typing import Any
 
 import torch
 import transformers
-from torch import nn
 from vllm.config import ModelConfig
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
-DRAFT_ROWS = 32768
 # Transformers' defaults are the published shapes. A step still reads 10 of Qwen3-Next's experts,
 # and LongCat's drafter has none.
 CONFIGS = {
@@ -34,31 +32,15 @@ def save_config(name: str, folder: Path) -> None:
 
 @register_model_loader("planted")
 class PlantedLoader(DummyModelLoader):
-    """Blocks add next to nothing, so both models answer token i with i + 1, below DRAFT_ROWS."""
+    """Fills every weight with one stretch of noise, which is much quicker than drawing it all."""
 
     @torch.no_grad()
     def load_weights(self, model: Any, model_config: ModelConfig) -> None:
-        seeded = torch.Generator().manual_seed(0)
-        noise = 1e-3 * torch.randn(1_000_003, generator=seeded)
-        shape = model_config.get_vocab_size(), model_config.get_hidden_size()
-        table = torch.randn(DRAFT_ROWS, shape[1], generator=seeded, dtype=torch.bfloat16)
-
-        def tiled(weight: torch.Tensor) -> torch.Tensor:
-            for part in weight.view(-1).split(len(noise)):
-                part.copy_(noise[: len(part)])
-            return weight
-
-        def head(weight: torch.Tensor) -> torch.Tensor:
-            tiled(weight)[:DRAFT_ROWS] = table.roll(1, 0) / shape[1]
-            return weight
-
-        parameter: nn.Parameter
+        noise = torch.randn(1_000_003, generator=torch.Generator().manual_seed(0))
         for name, parameter in model.named_parameters():
-            if name == "lm_head.weight":
-                head(parameter)
-            elif name.endswith(("embed_tokens.weight", "own_embedding.weight")):
-                tiled(parameter)[:DRAFT_ROWS] = table
-            elif name.endswith(("fc.weight", "eh_proj.weight")):
-                parameter.copy_(torch.eye(*parameter.shape))
+            if "scale" in name:
+                parameter.fill_(1e-3)
             elif "norm" not in name:
-                tiled(parameter)
+                values = noise * (0.02 if parameter.is_floating_point() else 20)
+                for part in parameter.view(-1).split(len(noise)):
+                    part.copy_(values[: len(part)])

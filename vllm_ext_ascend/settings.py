@@ -29,12 +29,21 @@ class Settings(BaseModel, frozen=True, extra="forbid"):
     )
     draft_vocab: Path | None = Field(default=None, description="a file's path")
     draft_head: Literal["int4"] | None = Field(default=None, description='"int4" or absent')
+    draft_weights: Literal["int8"] | None = Field(default=None, description='"int8" or absent')
+    draft_length: Literal["auto"] | None = Field(
+        default=None, description='"auto" or absent; num_speculative_tokens sets a fixed length'
+    )
     weights: Literal["int8"] | None = Field(default=None, description='"int8" or absent')
     activations: Literal["int8"] | None = Field(default=None, description='"int8" or absent')
 
     @property
     def compact_head(self) -> bool:
         return bool(self.labels or self.head)
+
+    @property
+    def drafting(self) -> list[str]:
+        """The names of the settings in use that need a drafter."""
+        return [name for name, value in self if name.startswith("draft_") and value]
 
 
 def resolve(hf_config: Any, model: str, revision: str | None) -> Settings:

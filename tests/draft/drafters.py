@@ -47,11 +47,11 @@ def qwen3_5(folder):
     return folder, MTP
 
 
-def deepseek_v3(folder):
+def deepseek_v3(folder, mixing=0.01):
     models.deepseek_v3(folder)
 
     def add_drafter(tensors):
-        _follow_the_last_token(tensors)
+        _follow_the_last_token(tensors, mixing)
         layer = "model.layers.2."
         tensors |= _copies(tensors, "model.layers.1.", layer)
         tensors |= _copies(tensors, "model.embed_tokens.", f"{layer}embed_tokens.")
@@ -66,10 +66,14 @@ def deepseek_v3(folder):
     return folder, MTP
 
 
-def eagle(folder):
+def attentive_deepseek_v3(folder):
+    return deepseek_v3(folder, 0.25)
+
+
+def eagle(folder, mixing=0.01):
     target, drafter = folder / "target", folder / "drafter"
     models.untied_llama(target)
-    models.edit_tensors(target, _follow_the_last_token)
+    models.edit_tensors(target, lambda tensors: _follow_the_last_token(tensors, mixing))
     shutil.copytree(target, drafter)
 
     def keep_one_layer(tensors):
@@ -82,6 +86,11 @@ def eagle(folder):
     models.edit_tensors(drafter, keep_one_layer)
     models.edit_config(drafter, num_hidden_layers=1)
     return target, {"method": "eagle", "model": str(drafter)}
+
+
+def attentive_eagle(folder):
+    """What it drafts depends on its cache."""
+    return eagle(folder, 0.5)
 
 
 def _its_own_drafter(build):
@@ -104,12 +113,12 @@ def output_layer(folder):
     return weight.float(), tensors.get("lm_head.bias", torch.zeros(())).float()
 
 
-def _follow_the_last_token(tensors):
+def _follow_the_last_token(tensors, mixing=0.01):
     for name, tensor in tensors.items():
         if name.endswith("embed_tokens.weight"):
             tensor /= tensor.std()
         elif name.endswith(("o_proj.weight", "out_proj.weight", "down_proj.weight")):
-            tensor *= 0.01
+            tensor *= mixing
 
 
 def _copies(tensors, source, prefix):

@@ -118,3 +118,34 @@ def test_vocabulary_of_another_tokenizer(pair, tmp_path):
 def test_bad_settings(pair, settings, message):
     with pytest.raises(InputError, match=message):
         dry_run(*pair("llama"), settings)
+
+
+AUTO = {"draft_length": "auto"}
+
+
+@pytest.mark.parametrize(
+    ("speculative", "message"),
+    [
+        (None, "draft_length needs a drafter"),
+        ({"method": "ngram", "model": None}, "but not with ngram"),
+        ({"num_speculative_tokens_per_batch_size": [[1, 8, 2]]}, "which sets the length too"),
+        ({"enable_adaptive_verification": True}, "trims the drafts by a rule of its own"),
+        ({"parallel_drafting": True}, "makes all its drafts in one pass"),
+    ],
+)
+def test_drafters_whose_length_cannot_be_chosen(pair, speculative, message):
+    folder, drafter = pair("llama")
+    with pytest.raises(InputError, match=message):
+        dry_run(folder, speculative and drafter | speculative, AUTO)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"pipeline_parallel_size": 2}, "--pipeline-parallel-size, whose steps overlap"),
+        ({"env": {"VLLM_USE_V2_MODEL_RUNNER": "1"}}, "which always makes all its drafts"),
+    ],
+)
+def test_engines_whose_length_cannot_be_chosen(pair, options, message):
+    with pytest.raises(EngineError, match=message):
+        jobs.run(print, pair("llama"), settings=AUTO, **options)

@@ -1,5 +1,6 @@
 """MTP tensors that are missing, surplus, misshapen or in block FP8."""
 
+import dataclasses
 import re
 
 import pytest
@@ -92,6 +93,19 @@ def test_block_fp8(copy_of, name, chosen, ignored, disabled, fp8_layers):
     )
     checks.assert_right_draft(outcome.draft, Reference(folder))
     assert sum(dtype == "torch.float8_e4m3fn" for dtype, _ in tensors.values()) == fp8_layers
+
+
+def test_an_int8_drafter_beside_a_model_on_vllms_own_fp8(copy_of):
+    ignored = ["mtp.fc", "model.layers.0.linear_attn.in_proj_ba"]
+    folder = fp8_copy(copy_of, "qwen3_next", "_proj(?!_ba)", ignored)
+    options = {"hf_overrides": {"ext_ascend": {"draft_weights": "int8"}}, "worker_cls": WORKER}
+    outcome, tensors = checks.run(
+        generate_and_list_tensors, folder, drafts=2, dtype="bfloat16", **options
+    )
+    checks.assert_right_draft(dataclasses.replace(outcome.draft, tolerance=0.2), Reference(folder))
+    dtypes = {dtype for dtype, _ in tensors.values()}
+    assert "torch.int8" in dtypes
+    assert "torch.float8_e4m3fn" not in dtypes
 
 
 @pytest.mark.parametrize(

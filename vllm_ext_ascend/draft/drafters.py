@@ -21,13 +21,27 @@ _REASONS = {
     "extract_hidden_states": "drafts nothing",
     "custom_class": "scores its drafts in its own code",
 }
+WITH_LAYERS = ("mtp", "eagle", "eagle3", "draft_model")
+_WITH_FIXED_LENGTH = {
+    "enable_adaptive_verification": "trims the drafts by a rule of its own",
+    "num_speculative_tokens_per_batch_size": "sets the length too",
+    "parallel_drafting": "makes all its drafts in one pass",
+    "prefill_context_kv_only": "verifies no drafts",
+    "prefill_skip_draft_verification": "verifies no drafts",
+}
+_ONE_SCHEDULER = {
+    "data_parallel_size": "whose ranks would choose different lengths, and wait for each other",
+    "pipeline_parallel_size": "whose steps overlap, and cannot be timed one by one",
+    "decode_context_parallel_size": "which needs a fixed length",
+    "prefill_context_parallel_size": "which needs a fixed length",
+}
 # These families have MTP layers whether or not their configs count them.
 _ALWAYS_MTP = ("qwen3_next", "qwen3next", "qwen3_5", "qwen4", "longcat")
 
 
 def check_drafter(settings: Settings, speculative: Config, target: Config, drafter: Config) -> None:
     """`speculative` names its method. `target` and `drafter` are as in their `config.json`."""
-    name = f"{KEY}.{'draft_vocab' if settings.draft_vocab else 'draft_head'}"
+    name = f"{KEY}.{settings.drafting[0]}"
     method = speculative.get("method")
     if method is None:
         asked = {"method": "mtp"} if has_mtp(target) else {"model": "SMALLER_MODEL"}
@@ -35,7 +49,36 @@ def check_drafter(settings: Settings, speculative: Config, target: Config, draft
         raise InputError(
             f"{name} needs a drafter; drop it, or add --speculative-config '{example}'"
         )
-    if method not in ("mtp", "eagle", "draft_model"):
+    if settings.draft_vocab or settings.draft_head:
+        _check_head(settings, speculative, drafter)
+    if method not in WITH_LAYERS:
+        raise InputError(
+            f"{name} works with {', '.join(WITH_LAYERS)}, but not with {method}; drop the setting"
+        )
+    for option, reason in _WITH_FIXED_LENGTH.items():
+        if settings.draft_length and speculative.get(option):
+            raise InputError(
+                f"{KEY}.draft_length cannot work with {option}, which {reason}; drop one"
+            )
+
+
+def check_parallelism(parallel: Config) -> None:
+    """For `draft_length`. `parallel` has vLLM's options under their Python names."""
+    name = f"{KEY}.draft_length"
+    for option, reason in _ONE_SCHEDULER.items():
+        if (parallel.get(option) or 1) > 1:
+            flag = f"--{option.replace('_', '-')}"
+            raise InputError(f"{name} cannot work with {flag}, {reason}; drop one")
+    if parallel.get("distributed_executor_backend") == "external_launcher":
+        raise InputError(
+            f"{name} cannot work with external_launcher, where each rank would choose a length by "
+            "its own clock; drop one"
+        )
+
+
+def _check_head(settings: Settings, speculative: Config, drafter: Config) -> None:
+    name = f"{KEY}.{'draft_vocab' if settings.draft_vocab else 'draft_head'}"
+    if (method := speculative["method"]) not in ("mtp", "eagle", "draft_model"):
         reason = _REASONS.get(method, "scores a block of drafts in its own way")
         raise InputError(f"{name} cannot work with {method}, which {reason}; drop the setting")
     text = text_config(drafter)

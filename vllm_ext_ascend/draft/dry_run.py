@@ -10,7 +10,7 @@ from vllm_ext_ascend.settings import Settings
 
 def check_draft_settings(settings: Settings, speculative: Config | None, config: Config) -> None:
     """`speculative` is `--speculative-config`, and `config` the model's `config.json`."""
-    if not (settings.draft_vocab or settings.draft_head):
+    if not settings.drafting:
         return
     asked, drafter = dict(speculative or {}), config
     method, model = str(asked.get("method") or ""), str(asked.get("model") or "")

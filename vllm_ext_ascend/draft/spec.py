@@ -22,7 +22,7 @@ def resolved(target: ModelConfig) -> DraftSpec | None:
 
 
 def resolve(config: VllmConfig, settings: Settings) -> None:
-    if not (settings.draft_vocab or settings.draft_head):
+    if not settings.drafting:
         return
     from vllm.tokenizers import cached_tokenizer_from_config
 
@@ -32,6 +32,8 @@ def resolve(config: VllmConfig, settings: Settings) -> None:
     drafter = (speculative and speculative.draft_model_config) or model
     asked = vars(speculative) if speculative else {}
     check_drafter(settings, asked, model.hf_config.to_dict(), drafter.hf_config.to_dict())
+    if not (settings.draft_vocab or settings.draft_head):
+        return
     token_ids = None
     if settings.draft_vocab:
         tokenizer = cached_tokenizer_from_config(model)

@@ -11,7 +11,7 @@ from typing import Any
 
 from vllm_ext_ascend.constants import LOADER, METHOD
 from vllm_ext_ascend.models import CLASSES, wemm
-from vllm_ext_ascend.plugin import uses, v0_30, versions
+from vllm_ext_ascend.plugin import drafting, uses, v0_30, versions
 from vllm_ext_ascend.plugin.binding import Feature, Hook, Registration
 
 _CONFIG = "vllm.config.vllm:VllmConfig.try_verify_and_update_config"
@@ -117,7 +117,10 @@ COMPRESSED_WEIGHTS = Feature(
             for worker in _WORKERS
         ),
     ],
-    lambda c: uses.setting(c, "weights", "activations") or {LOADER, METHOD} & uses.quantizations(c),
+    lambda c: (
+        uses.setting(c, "weights", "activations", "draft_weights")
+        or {LOADER, METHOD} & uses.quantizations(c)
+    ),
 )
 DECISIONS = Feature("Decisions", v0_30.DECISIONS)
 FEATURES = [
@@ -156,6 +159,7 @@ FEATURES = [
         ],
         lambda c: uses.setting(c, "draft_head", "draft_vocab"),
     ),
+    Feature("An automatic draft length", [*_SETTINGS, *drafting.HOOKS], drafting.used),
     Feature(
         "Skipping a head file among the weights",
         [

@@ -9,9 +9,11 @@ from vllm.config import ModelConfig, VllmConfig, set_current_vllm_config
 from vllm_ext_ascend import settings
 from vllm_ext_ascend.constants import LOADER, METHOD
 from vllm_ext_ascend.draft import spec as draft_spec
+from vllm_ext_ascend.draft import weights as draft_weights
 from vllm_ext_ascend.head import spec as head_spec
 from vllm_ext_ascend.models import loaders, startup, targets
 from vllm_ext_ascend.models.drafter import Drafter
+from vllm_ext_ascend.plugin.drafting import config as draft_length
 
 
 def read_settings(original: Callable[..., None], config: VllmConfig) -> None:
@@ -21,13 +23,13 @@ def read_settings(original: Callable[..., None], config: VllmConfig) -> None:
     original(config)
     if first_time:
         asked = settings.resolve(model.hf_config, model.model, model.revision)
+        draft_weights.resolve(config, asked)
         _check_loaders(config, asked)
         head_spec.resolve(config, asked)
         draft_spec.resolve(config, asked)
         startup.prepare(config)
-        if asked.weights and draft_spec.uses_mtp(config):  # vLLM gives a drafter no overrides.
-            drafter = config.speculative_config.draft_model_config
-            setattr(drafter.hf_config, settings.KEY, {"weights": asked.weights})
+        if asked.draft_length:
+            draft_length.prepare(config)
 
 
 def _check_loaders(config: VllmConfig, asked: settings.Settings) -> None:
@@ -57,6 +59,7 @@ def create_model(
     from vllm_ext_ascend.layers.config import ExtAscendConfig
     from vllm_ext_ascend.layers.model import fit_layers, prepare
 
+    vllm_config = draft_weights.config_for(vllm_config, model_config)
     model = original(loader, vllm_config, model_config, prefix)
     if not isinstance(model, Drafter):
         if model_config is vllm_config.model_config and model_config.runner_type != "draft":

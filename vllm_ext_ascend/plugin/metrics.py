@@ -1,6 +1,8 @@
-"""A gauge on vLLM's `/metrics` that is 1 for each of the plugin's active features and kernels."""
+"""Gauges on vLLM's `/metrics`: the active features and kernels, and what drafting achieves."""
 
+import asyncio
 import functools
+import weakref
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -8,10 +10,16 @@ from vllm_ext_ascend import settings
 from vllm_ext_ascend.constants import LOADER, METHOD
 from vllm_ext_ascend.models import CLASSES
 from vllm_ext_ascend.models.wemm import is_wemm
-from vllm_ext_ascend.plugin import uses
+from vllm_ext_ascend.plugin import drafting, uses
 
 NAME = "vllm:ext_ascend_active"
 _WORKER_METHOD = "ext_ascend_kernels"
+_DRAFT_GAUGES = {
+    "length": "Drafts a step, as chosen for the present batch size.",
+    "gain": "Estimated tokens a second at that length, over those with no drafts.",
+    "acceptance": "Estimated chance that a draft is accepted once the earlier ones were.",
+}
+_REFRESH_SECONDS = 1
 
 
 def after_worker_init(
@@ -39,7 +47,36 @@ async def publish(original: Callable[[Any], Awaitable[Any]], engine: Any) -> Any
             for chosen in await engine.collective_rpc(_WORKER_METHOD):
                 for name, scheme in chosen:
                     _gauge().labels(model, "kernel", name, scheme).set(1)
+        if "draft_length" in features:
+            engine.ext_ascend_watch = asyncio.create_task(_watch_drafts(weakref.ref(engine), model))
     return tasks
+
+
+async def _watch_drafts(find_engine: Callable[[], Any], model: str) -> None:
+    """vLLM's statistics have no room for these, so the engine is asked between its steps."""
+    while (engine := find_engine()) is not None and not engine.errored:
+        try:
+            status = await engine.engine_core.call_utility_async(drafting.ENGINE_METHOD)
+        except Exception:  # An engine that is shutting down answers with this bare class.
+            return
+        del engine
+        for name in ("length", "gain"):
+            _draft_gauge(name).labels(model).set(status[name])
+        for position, chance in enumerate(status["acceptance"]):
+            _draft_gauge("acceptance", "position").labels(model, position).set(chance)
+        await asyncio.sleep(_REFRESH_SECONDS)
+
+
+@functools.cache
+def _draft_gauge(name: str, *labels: str) -> Any:
+    from prometheus_client import Gauge
+
+    return Gauge(
+        f"vllm:ext_ascend_draft_{name}",
+        _DRAFT_GAUGES[name],
+        ["model_name", *labels],
+        multiprocess_mode="mostrecent",
+    )
 
 
 def _features(config: Any) -> list[str]:
@@ -48,8 +85,7 @@ def _features(config: Any) -> list[str]:
     active = {
         "compact_head": asked.compact_head,
         "heads": asked.heads,
-        "draft_head": asked.draft_head,
-        "draft_vocab": asked.draft_vocab,
+        **dict.fromkeys(asked.drafting, True),
         "int8_weights": asked.weights,
         "int8_activations": asked.activations,
         "quantized_weights": {METHOD, LOADER} & uses.quantizations(config),

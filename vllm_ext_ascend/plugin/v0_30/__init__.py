@@ -58,6 +58,13 @@ DRAFT_HEAD = [
         "vllm_ascend.spec_decode.llm_base_proposer:AscendSpecDecodeBaseProposer",
     )
 ]
+DRAFT_LENGTH = [
+    _OldHook(
+        "vllm.config.vllm:VllmConfig._get_v2_model_runner_unsupported_features",
+        "plugin.v0_30.proposer:keep_off_v2",
+        "The V2 runner always makes all its drafts, so the V1 runner has to serve.",
+    )
+]
 LONGCAT = [
     Hook(
         "vllm.transformers_utils.config:HFConfigParser.parse",

@@ -8,6 +8,9 @@ drafts in every step:
 - Ascend's kernel finds a state by its token's place in the batch, but is handed a table with a
   full row for each request. After one short request, the neighbours get each other's states.
 - The V1 runner forgets what was accepted if the request sits a step out.
+
+States need moving only when a request's step is shorter than its last. Other steps do not wait for
+the device, which matters when `draft_length` keeps below the most drafts for long.
 """
 
 import functools
@@ -27,7 +30,7 @@ def after_builder_init(
     original(builder, *args, **kwargs)
     cache = builder.kv_cache_spec
     if len(cache.shapes) == 2 and cache.num_speculative_blocks >= builder.num_spec > 0:
-        builder.moves_states = True
+        builder.moves_states = True  # The V1 runner turns it off for steps that need no move.
         builder.supports_update_block_table = False  # Which would reuse another group's `build`.
         wrap(builder, "build", functools.partial(_build, builder))
 
@@ -49,7 +52,7 @@ def _build(
     known = builder.vllm_config.compilation_config.static_forward_context
     layers = [known[name] for name in builder.layer_names]
     by_token = getattr(layers[0], "_forward_core", wrap).__module__ == "vllm_ascend.ops.gdn"
-    counts = accepted.tolist()
+    counts = accepted.tolist() if builder.moves_states else []
     if behind := [row for row in short if row < len(counts) and counts[row] > 1]:
         mode = builder.vllm_config.cache_config.mamba_cache_mode
         slots = mamba_get_block_table_tensor(
@@ -62,7 +65,7 @@ def _build(
     metadata = original(common_prefix_len, batch, accepted, *args, **kwargs)
     if by_token and metadata.num_spec_decodes:
         # The convolution keeps its own reference to the table.
-        metadata.spec_state_indices_tensor = _by_token(metadata)
+        metadata.spec_state_indices_tensor = _by_token(metadata, set(lengths) - {0})
     return metadata
 
 
@@ -76,9 +79,12 @@ def _move_to_front(layers: list[Any], slots: list[int]) -> None:
         history[:-shift] = history[shift:].clone()
 
 
-def _by_token(metadata: Any) -> torch.Tensor:
-    table, lengths = metadata.spec_state_indices_tensor, metadata.spec_query_start_loc.diff()
-    return torch.cat([row[:length] for row, length in zip(table, lengths.tolist(), strict=False)])
+def _by_token(metadata: Any, all_lengths: set[int]) -> torch.Tensor:
+    table = metadata.spec_state_indices_tensor
+    if len(all_lengths) == 1:
+        return table[: metadata.num_spec_decodes, : max(all_lengths)].flatten().contiguous()
+    lengths = metadata.spec_query_start_loc.diff().tolist()
+    return torch.cat([row[:length] for row, length in zip(table, lengths, strict=False)])
 
 
 def after_runner_init(
@@ -98,16 +104,19 @@ class _AcceptedCounts:
     def __init__(self, runner: Any) -> None:
         self.runner = runner
         self.resting: dict[str, int] = {}
+        self.drafts: dict[str, int] = {}  # In each request's last step.
+        self.shortened = True
 
     @property
-    def needed(self) -> bool:
+    def builders(self) -> list[Any]:
         groups = (group for groups in self.runner.attn_groups for group in groups)
-        return any(hasattr(group.get_metadata_builder(), "moves_states") for group in groups)
+        builders = (group.get_metadata_builder() for group in groups)
+        return [builder for builder in builders if hasattr(builder, "moves_states")]
 
     def remember(self, original: Callable[..., Any], step: Any) -> Any:
         runner, rows = self.runner, self.runner.input_batch.req_id_to_index
         leaving = rows.keys() - step.num_scheduled_tokens.keys() - step.finished_req_ids
-        if leaving and self.needed:
+        if leaving and self.builders:
             runner.num_accepted_tokens_event.synchronize()
             counts = runner.input_batch.num_accepted_tokens_cpu
             if runner.use_async_scheduling and hasattr(runner, "_sync_num_accepted_tokens"):
@@ -115,6 +124,13 @@ class _AcceptedCounts:
             self.resting |= {request: int(counts[rows[request]]) for request in leaving}
         for request in (*step.finished_req_ids, *step.scheduled_cached_reqs.resumed_req_ids):
             self.resting.pop(request, None)
+            self.drafts.pop(request, None)
+        drafts = step.scheduled_spec_decode_tokens
+        counts = {request: len(drafts.get(request, ())) for request in step.num_scheduled_tokens}
+        self.shortened = any(count < self.drafts.get(name, 0) for name, count in counts.items())
+        self.drafts |= counts
+        for builder in self.builders:
+            builder.moves_states = self.shortened
         return original(step)
 
     def restore(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -128,7 +144,7 @@ class _AcceptedCounts:
     def hand_over(self, original: Callable[..., Any], **options: Any) -> Any:
         runner = self.runner
         real = options.get("logits_indices") is not None
-        if real and not options["use_spec_decode"] and self.needed:
+        if real and not options["use_spec_decode"] and self.shortened and self.builders:
             accepted = runner.num_accepted_tokens.gpu[: options["num_reqs"]]
             if max(accepted.tolist()) > 1:
                 runner.num_decode_draft_tokens.np.fill(-1)

@@ -1,0 +1,135 @@
+"""Whole answers of SmolLM2-1.7B with the 135M drafting: no drafts, fixed lengths, and "auto".
+
+Both engines hold the model in int8, on the same kernels. The fixed lengths run in the drafting
+engine, with the policy's choice replaced. The rivals take turns, a few answers at a time.
+"""
+
+import argparse
+import itertools
+import time
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from benchmarks import offline  # isort: skip
+
+import torch
+from vllm import SamplingParams
+
+from benchmarks.draft_head import DRAFTER, QUESTIONS, TARGETS
+from benchmarks.timing import default_device, describe, print_table, verdict
+from vllm_ext_ascend.draft.policy import Policy
+
+NONE, AUTO, LONGEST = "No drafts", "auto", 5
+# A chat question, a code question, a Chinese one, and so on.
+MIXED = [question for three in zip(*QUESTIONS.values(), strict=True) for question in three]
+CHANGING = (2, 16, 1, 4)
+
+
+class Fixed(Policy):
+    def __init__(self, length: int) -> None:
+        super().__init__(LONGEST)
+        self.length = length
+
+    def choose(self, requests: int, behind: int = 0) -> int:
+        return self.length
+
+
+class Rivals:
+    def __init__(self, target: str, **options: Any) -> None:
+        options |= {"max_num_seqs": 32, "max_num_batched_tokens": 1024, "block_size": 32}
+        options["kv_cache_memory_bytes"] = 2**30
+        settings = {"weights": "int8"}
+        self.plain = offline.start(target, hf_overrides={"ext_ascend": settings}, **options)
+        self.drafting = offline.start(
+            target,
+            hf_overrides={"ext_ascend": settings | {"draft_head": "int4", "draft_length": AUTO}},
+            speculative_config={"model": DRAFTER, "num_speculative_tokens": LONGEST},
+            **options,
+        )
+        self.drafts = self.drafting.llm_engine.engine_core.engine_core.ext_ascend_drafts
+        self.policy = self.drafts.policy
+        for rival in (NONE, *range(LONGEST + 1)):  # Kernels tune themselves at their first use.
+            self.seconds(rival, MIXED[:1], 4)
+
+    def seconds(self, rival: str | int, questions: Sequence[str], tokens: int) -> float:
+        """Return the time for whole answers to questions that arrive together."""
+        self.drafts.policy = Fixed(rival) if isinstance(rival, int) else self.policy
+        system = {"role": "system", "content": "Be helpful."}
+        chats = [[system, {"role": "user", "content": question}] for question in questions]
+        params = SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True)
+        start = time.perf_counter()
+        (self.plain if rival == NONE else self.drafting).chat(chats, params, use_tqdm=False)
+        return time.perf_counter() - start
+
+    def race(
+        self, rivals: Sequence[str | int], waves: Iterable[Sequence[str]], tokens: int
+    ) -> dict[str | int, float]:
+        """Return each rival's tokens a second, prompts included."""
+        seconds, made = Counter[Any](), 0
+        for wave in waves:
+            made += len(wave) * tokens
+            seconds.update({rival: self.seconds(rival, wave, tokens) for rival in rivals})
+        return {rival: made / seconds[rival] for rival in rivals}
+
+    @torch.inference_mode()
+    def scramble_the_drafter(self) -> None:
+        """Its layers get random int8 weights, and the policy starts afresh."""
+        (drafter,) = self.drafting.collective_rpc(lambda worker: worker.model_runner.drafter.model)
+        seeded = torch.Generator().manual_seed(0)
+        for tensor in (*drafter.model.layers.parameters(), *drafter.model.layers.buffers()):
+            if tensor.element_size() == 1:
+                tensor.view(torch.int8).random_(-127, 128, generator=seeded)
+        self.policy = Policy(LONGEST)
+
+
+def waves_of(*clients: int) -> list[list[str]]:
+    questions = itertools.cycle(MIXED)
+    return [list(itertools.islice(questions, count)) for count in clients]
+
+
+def loads() -> dict[str, tuple[list[list[str]], Sequence[int]]]:
+    """Each has its waves of questions, and the fixed lengths that could be the best for it."""
+    alone = {f"1 client, {topic}": [[q] for q in asked] for topic, asked in QUESTIONS.items()}
+    return {
+        **{name: (waves, (2, 3, 5)) for name, waves in alone.items()},
+        "4 clients": (waves_of(4, 4), (1, 2, 3)),
+        "16 clients": (waves_of(16), (1, 2)),
+        "32 clients": (waves_of(32), (1,)),
+        f"{', '.join(map(str, CHANGING))} clients in turn": (waves_of(*CHANGING), (1, 2)),
+    }
+
+
+def row(name: str, speeds: dict[Any, float], least: float) -> list[str]:
+    best = max((rival for rival in speeds if rival != AUTO), key=speeds.__getitem__)
+    gain, nearness = speeds[AUTO] / speeds[NONE], speeds[AUTO] / speeds[best]
+    figures = (f"{speeds[rival]:.1f}" for rival in (NONE, best, AUTO))
+    return [
+        *(name, str(0 if best == NONE else best), *figures),
+        *(f"{gain:.2f}×", verdict(gain, least), f"{nearness:.2f}×", verdict(nearness, 0.95)),
+    ]
+
+
+def measure(rivals: Rivals, tokens: int) -> Iterable[list[str]]:
+    for name, (waves, lengths) in loads().items():
+        speeds = rivals.race([NONE, AUTO, *lengths], waves, tokens)
+        yield row(name, speeds, 1.5 if name.startswith("1 client") else 0.97)
+    rivals.scramble_the_drafter()
+    speeds = rivals.race([NONE, AUTO], waves_of(1, 1, 1), tokens)
+    yield row("1 client, random drafter", speeds, 0.95)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--target", choices=TARGETS, default="1.7B")
+    parser.add_argument("--tokens", type=int, default=48, help="in each answer")
+    arguments = parser.parse_args()
+    rivals = Rivals(TARGETS[arguments.target])
+    print(f"Tokens a second. {describe(default_device())}\n")
+    header = ["Load", "Best fixed length", NONE, "At that length", AUTO]
+    header += ["Against no drafts", "Target", "Against the best", "Target"]
+    print_table(header, measure(rivals, arguments.tokens))
+
+
+if __name__ == "__main__":
+    main()

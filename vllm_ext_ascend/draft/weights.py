@@ -1,0 +1,57 @@
+"""Hold a drafter's own layers and experts in int8, whatever the model's are held in."""
+
+import copy
+from dataclasses import replace
+
+from vllm.config import ModelConfig, VllmConfig
+
+from vllm_ext_ascend import settings
+from vllm_ext_ascend.constants import KEY, LOADER, METHOD
+from vllm_ext_ascend.draft.drafters import WITH_LAYERS
+from vllm_ext_ascend.draft.spec import uses_mtp
+from vllm_ext_ascend.logs import logger
+from vllm_ext_ascend.weights.layouts import LAYOUTS, layout_of, method_of
+
+
+def resolve(config: VllmConfig, asked: settings.Settings) -> None:
+    """Runs in the front end. vLLM gives a drafter no overrides, so this hands it the setting."""
+    speculative = config.speculative_config
+    if not (asked.weights or asked.draft_weights) or speculative is None:
+        return
+    if speculative.method not in WITH_LAYERS:
+        return
+    drafter = speculative.draft_model_config
+    convertible = speculative.method == "draft_model" and method_of(_declared(drafter)) in LAYOUTS
+    if drafter.quantization not in (None, LOADER, METHOD) and not (uses_mtp(config) or convertible):
+        logger.info("The drafter stays in its own quantization, %s", drafter.quantization)
+        return
+    setattr(drafter.hf_config, KEY, {"weights": "int8"})
+    settings.resolve(drafter.hf_config, drafter.model, drafter.revision)
+    if drafter.quantization != METHOD:
+        drafter.quantization = LOADER
+
+
+def config_for(config: VllmConfig, model: ModelConfig) -> VllmConfig:
+    """Return the config to build a model with. MTP and EAGLE are handed their target's."""
+    from vllm_ext_ascend.layers.config import ExtAscendConfig
+
+    if model is config.model_config or model.quantization not in (LOADER, METHOD):
+        return config
+    if not settings.of(model.hf_config, model.model, model.revision).weights:
+        return config
+    if uses_mtp(config) and isinstance(config.quant_config, ExtAscendConfig):
+        quantization = copy.copy(config.quant_config)
+        quantization.options = replace(quantization.options, int8_weights=True)
+    else:
+        declared = _declared(config.model_config if uses_mtp(config) else model)
+        quantization = ExtAscendConfig(
+            layout_of(declared) if method_of(declared) in LAYOUTS else None
+        )
+        quantization.maybe_update_config(model.model, model.hf_config, model.revision)
+    config = copy.copy(config)
+    config.quant_config = quantization
+    return config
+
+
+def _declared(model: ModelConfig) -> dict:
+    return model.model_arch_config.quantization_config or {}

@@ -6,15 +6,16 @@ READY := .venv/.ready
 VENDOR := .venv/vendor/.ready
 NEXT := .venv-next
 # Its modules are compiled to bytecode as they are first imported, since most never are.
-NEXT_PYTEST := PYTHONDONTWRITEBYTECODE= $(NEXT)/bin/pytest -n 2 --dist loadfile
+NEXT_PYTEST := PYTHONDONTWRITEBYTECODE= $(NEXT)/bin/pytest
 LLAMA := build/llama
+ENGINES := $(addprefix tests/,next plugin engine layers mtp draft server wemm ascend)
 QUICK := tests/checkpoint tests/corpora tests/files tests/kernels tests/ops tests/test_deployment.py \
 	tests/plugin/test_binding.py tests/ascend/test_double.py tests/cli/test_fit.py tests/cli/test_head.py \
 	tests/cli/test_serve.py tests/mtp/test_draft_vocab.py tests/quantizer/test_calibration.py \
 	tests/quantizer/test_rounding.py tests/quantizer/test_sources.py \
 	tests/released/test_interface.py tests/server/test_prompt.py tests/wemm/test_encode.py
 
-.PHONY: setup demo demo-ascend test test-quick test-install test-next families lint llama bench chart lock
+.PHONY: setup demo demo-ascend test test-quick test-install test-next test-next-all families lint llama bench chart lock
 
 setup: $(READY) $(VENDOR)
 
@@ -52,6 +53,9 @@ $(NEXT)/.ready: setup.py scripts/fetch_vendor.py requirements/next.lock requirem
 
 test-next: $(NEXT)/.ready
 	$(NEXT_PYTEST) @tests/next/share.txt
+
+test-next-all: $(NEXT)/.ready
+	$(NEXT_PYTEST) -n 2 --dist loadfile $(ENGINES)
 
 # Every model family in every format. It rewrites the table in docs/families.md.
 families: setup

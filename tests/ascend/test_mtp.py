@@ -124,6 +124,7 @@ def shares_head(llm):
 STOCK = {"on": "A2", "load_format": "dummy", "hf_overrides": {"num_hidden_layers": 2}}
 
 
+@pytest.mark.v0_30
 def test_upstream_qwen3_next_drafter_keeps_a_second_head(checkpoint):
     folder = checkpoint("qwen3_next")
     assert not run_engine(shares_head, folder, env=WITHOUT_PLUGIN, **STOCK, **OPTIONS)
@@ -137,6 +138,7 @@ def past_the_first_fault(job, folder, options):
     return with_engine(job, folder, **STOCK | options)
 
 
+@pytest.mark.v0_30
 def test_upstream_longcat_fails_in_three_ways(copy_of):
     folder = copy_of("longcat")
     models.edit_tensors(folder, lambda all: [all.pop(name) for name in list(all) if "mtp" in name])

@@ -45,6 +45,7 @@ def test_right_up_to_the_limit(pair, on, overlapped):
     assert error_at_the_limit(pair("erring_qwen3_next"), on=on, async_scheduling=overlapped) < 0.03
 
 
+@pytest.mark.v0_30
 def test_vllm_ascend_alone_is_wrong_there(pair):
     """Once this fails, the hooks of `short_steps` can go."""
     assert error_at_the_limit(pair("erring_qwen3_next"), on="A2", env=WITHOUT_PLUGIN) > 0.08

@@ -47,7 +47,8 @@ def without_an_expert(tensors):
 
 
 FAULTS = {
-    rf"has no place for {LAYER}\.specialists\.\w+, and leaves .*w13_weight unfilled": rename(
+    # From 0.35 this model's loader meets the unknown name itself.
+    rf"{LAYER}\.specialists\.\w+(, and leaves .*w13_weight unfilled| is surplus)": rename(
         f"{LAYER}.experts", f"{LAYER}.specialists"
     ),
     rf"a part of {LAYER}\..*w2_weight is missing": without_an_expert,
@@ -122,6 +123,7 @@ def test_a_loader_that_reorders_rows_leaves_the_order_of_columns(family, tmp_pat
     )
 
 
+@pytest.mark.v0_30
 def test_mamba_2_on_ranks_that_share_a_group(family, tmp_path):
     specs = {rf"{LINEARS}|.*\.in_proj$": Spec()}
     folder = layouts.save(family("falcon_h1"), tmp_path / "model", CT, specs)

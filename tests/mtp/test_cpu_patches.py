@@ -19,7 +19,10 @@ from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.files.hub import load_tokenizer
 from vllm_ext_ascend.plugin.v0_30 import cpu_patches
 
-pytestmark = pytest.mark.skipif(torch.accelerator.is_available(), reason="for the CPU engine")
+pytestmark = [
+    pytest.mark.v0_30,
+    pytest.mark.skipif(torch.accelerator.is_available(), reason="for the CPU engine"),
+]
 
 
 @pytest.fixture

@@ -51,7 +51,7 @@ def test_text_and_draft_logits(checkpoint, plain, name, drafts, options):
 def run_three_steps(worker):
     from vllm.forward_context import set_forward_context
 
-    drafter = worker.model_runner.drafter.model
+    drafter = checks.drafter_of(worker).model
     ran = []
     for index, layer in enumerate(drafter.model.layers):
         layer.register_forward_hook(lambda *_, index=index: ran.append(index))
@@ -108,6 +108,7 @@ def load_again(llm):
     return llm.collective_rpc(load_as_the_v2_runner_does)[0]
 
 
+@pytest.mark.v0_30
 @both_models
 def test_sharing_in_the_v2_runner(checkpoint, name):
     """That runner needs a GPU, but its loader does not."""

@@ -22,7 +22,7 @@ def generate_reload_generate(llm):
 def reload_drafter(worker):
     from vllm.model_executor.model_loader import get_model_loader
 
-    drafter = worker.model_runner.drafter.model
+    drafter = checks.drafter_of(worker).model
     weights = get_model_loader(worker.load_config).get_all_weights(worker.model_config, drafter)
     assert drafter.load_weights(pair for pair in weights if "norm" in pair[0])
 
@@ -84,7 +84,7 @@ def test_compact_head_equals_the_full_head(checkpoint):
 def describe_drafter(worker):
     from vllm.model_executor.layers.linear import ColumnParallelLinear
 
-    (layer,) = worker.model_runner.drafter.model.model.layers.values()
+    (layer,) = checks.drafter_of(worker).model.model.layers.values()
     projection = layer.eh_proj
     config = worker.model_config.hf_config
     return {

@@ -5,6 +5,7 @@ import sys
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 import torch
 
 from tests.support.engine import in_process
@@ -67,6 +68,7 @@ def with_and_without_top_logprobs():
     return verify(2), verify(-1)
 
 
+@pytest.mark.v0_30
 def test_a_decision_beside_drafts():
     (ids, scores), (bare_ids, bare_scores) = in_process(with_and_without_top_logprobs)
     assert ids[3].tolist() == bare_ids[3].tolist() == [4, 40, 7]

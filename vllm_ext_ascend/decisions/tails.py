@@ -34,7 +34,7 @@ def available(config: VllmConfig) -> bool:
         config.cache_config.enable_prefix_caching
         and not (model.is_hybrid or model.is_attention_free or model.use_mla)
         and not model.get_sliding_window()
-        and not (speculative and speculative.use_eagle())  # It recomputes a hit's last block.
+        and not (speculative and versions.drafts_from_hidden_states(speculative))
         and not (config.kv_transfer_config or config.kv_events_config)
         and parallel.decode_context_parallel_size == parallel.prefill_context_parallel_size == 1
         and parallel.data_parallel_size == 1  # Or the next read may go to another engine.

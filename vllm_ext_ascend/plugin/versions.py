@@ -86,6 +86,13 @@ def is_plain_attention(group: Any) -> bool:
     return all(type(spec) in plain for spec in group.kv_cache_specs.values())
 
 
+def drafts_from_hidden_states(speculative: Any) -> bool:
+    """As EAGLE and MTP do. vLLM then computes the last block of a cache hit again."""
+    if hasattr(speculative, "use_eagle"):
+        return speculative.use_eagle()
+    return speculative.uses_target_hidden_states
+
+
 def load_chat_template(template: str | None) -> str | None:
     home = "entrypoints" if before("0.32") else "renderers"
     return import_module(f"vllm.{home}.chat_utils").load_chat_template(template)

@@ -28,6 +28,7 @@ def environment(chip):
     return {
         "NPU_DOUBLE_CHIP": chip,
         "HOST_DOUBLE": "0",
+        "CUDA_VISIBLE_DEVICES": "0",  # If it is empty, vLLM keeps Triton on even for the 310P.
         "PYTHONPATH": os.pathsep.join(str(path) for path in paths if path),
         "HOME": _home().name,  # vllm-ascend writes logs and a config there.
         "HF_HOME": HF_HOME,

@@ -104,7 +104,8 @@ class _Recorder(TorchDispatchMode):
         if _waits(function, args):
             frames = reversed(traceback.extract_stack())
             frame = next(frame for frame in frames if "/vllm" in frame.filename)
-            Graph.waits.add(f"{function.name()} at {frame.filename}:{frame.lineno}")
+            if "_cpu" not in frame.line:  # As vLLM names the tensors that are on the host.
+                Graph.waits.add(f"{function.name()} at {frame.filename}:{frame.lineno}")
         return launch(function, *args, **kwargs)
 
 

@@ -33,7 +33,7 @@ def cpu_attn_reshape_and_cache(k, v, keys, values, slots, *_):
 def cpu_attention_with_kv_cache(
     q, keys, values, out, starts, lengths, scale, causal, alibi, window, table, softcap, *rest
 ):
-    assert (alibi, *rest[1:3]) == (None, None, None), "the double lacks ALiBi, sinks and `each`"
+    assert rest[1:3] == (None, None), "the double lacks sinks, and a mask for each request"
     spans = itertools.pairwise(starts.tolist())
     for (start, end), length, blocks in zip(spans, lengths.tolist(), table, strict=False):
         if start == end:
@@ -43,6 +43,8 @@ def cpu_attention_with_kv_cache(
         if softcap:
             scores = (scores / softcap).tanh() * softcap
         behind = torch.arange(length - (end - start), length)[:, None] - torch.arange(length)
+        if alibi is not None:
+            scores -= alibi[:, None, None] * behind
         hidden = (behind < 0) & causal | (behind.abs() >= (window if window > 0 else length))
         out[start:end] = (scores.masked_fill(hidden, -torch.inf).softmax(-1) @ v).transpose(0, 1)
 

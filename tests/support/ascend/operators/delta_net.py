@@ -29,7 +29,7 @@ def _convolve(past, x, weight, bias):
 
 
 def causal_conv1d_fn(
-    x, weight, bias, conv_states, query_start_loc, cache_indices, has_initial_state, **_
+    x, weight, bias, conv_states, query_start_loc, cache_indices, has_initial_state, **rest
 ):
     out, past = torch.zeros_like(x), len(weight) - 1
     for i, span in _spans(query_start_loc):
@@ -37,7 +37,8 @@ def causal_conv1d_fn(
         before = state[:past] if has_initial_state[i] else torch.zeros_like(state[:past])
         out[span], both = _convolve(before, x[span], weight, bias)
         state[:past] = both[-past:]
-    return out
+    heads = rest.get("head_num")
+    return out.unflatten(1, (heads, -1)).transpose(0, 1).contiguous() if heads else out
 
 
 def causal_conv1d_update(
@@ -77,10 +78,12 @@ def recur(
 ):
     out = torch.zeros_like(v)
     for i, span in _spans(actual_seq_lengths.cumsum(0)):
-        first = states[int(ssm_state_indices[span.start + _skipped(num_accepted_tokens, i)])]
+        # A slot for each token of the batch, or from 0.35 a row of slots for each request.
+        slots = ssm_state_indices[i if ssm_state_indices.ndim == 2 else slice(span.start, None)]
+        first = states[int(slots[_skipped(num_accepted_tokens, i)])]
         steps = _steps(q[span], k[span], v[span], g[span], beta[span], first, scale)
-        for t, (row, state) in enumerate(steps, span.start):
-            out[t], states[int(ssm_state_indices[t])] = row, state
+        for t, (row, state) in enumerate(steps):
+            out[span.start + t], states[int(slots[t])] = row, state
     return out
 
 
@@ -89,6 +92,8 @@ def chunk_gated_delta_rule_fwd(q, k, v, g, beta, initial_state, cu_seqlens, scal
     q, k, v = (x[0].transpose(0, 1) if rest["layout"] == "BNSD" else x[0] for x in (q, k, v))
     if rest["use_qk_l2norm_in_kernel"]:
         q, k = (functional.normalize(x.float(), dim=-1) for x in (q, k))
+    if rest.get("use_beta_sigmoid_in_kernel"):
+        beta = beta.float().sigmoid()
     out, final = torch.zeros(v.shape, dtype=v.dtype), initial_state.clone()
     states = final if rest["state_v_first"] else final.mT
     for i, span in _spans(cu_seqlens):

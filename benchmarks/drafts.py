@@ -6,6 +6,7 @@ engine, with the policy's choice replaced. The rivals take turns, a few answers 
 
 import argparse
 import itertools
+import os
 import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -23,7 +24,7 @@ from vllm_ext_ascend.draft.policy import Policy
 NONE, AUTO, LONGEST = "No drafts", "auto", 5
 # A chat question, a code question, a Chinese one, and so on.
 MIXED = [question for three in zip(*QUESTIONS.values(), strict=True) for question in three]
-CHANGING = (2, 16, 1, 4)
+CHANGING = (1, 16, 1, 4)
 
 
 class Fixed(Policy):
@@ -36,7 +37,10 @@ class Fixed(Policy):
 
 
 class Rivals:
-    def __init__(self, target: str, **options: Any) -> None:
+    def __init__(self, target: str, eager: bool = False) -> None:
+        torch._dynamo.config.disable = eager
+        os.environ["TORCH_COMPILE_DISABLE"] = str(int(eager))
+        options: dict[str, Any] = {"enforce_eager": eager}
         options |= {"max_num_seqs": 32, "max_num_batched_tokens": 1024, "block_size": 32}
         options["kv_cache_memory_bytes"] = 2**30
         settings = {"weights": "int8"}
@@ -92,8 +96,8 @@ def loads() -> dict[str, tuple[list[list[str]], Sequence[int]]]:
     """Each has its waves of questions, and the fixed lengths that could be the best for it."""
     alone = {f"1 client, {topic}": [[q] for q in asked] for topic, asked in QUESTIONS.items()}
     return {
-        **{name: (waves, (2, 3, 5)) for name, waves in alone.items()},
-        "4 clients": (waves_of(4, 4), (1, 2, 3)),
+        **{name: (waves, (3, 5)) for name, waves in alone.items()},
+        "4 clients": (waves_of(4), (1, 2, 3)),
         "16 clients": (waves_of(16), (1, 2)),
         "32 clients": (waves_of(32), (1,)),
         f"{', '.join(map(str, CHANGING))} clients in turn": (waves_of(*CHANGING), (1, 2)),
@@ -123,8 +127,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--target", choices=TARGETS, default="1.7B")
     parser.add_argument("--tokens", type=int, default=48, help="in each answer")
+    parser.add_argument("--eager", action="store_true", help="compile neither engine")
     arguments = parser.parse_args()
-    rivals = Rivals(TARGETS[arguments.target])
+    rivals = Rivals(TARGETS[arguments.target], arguments.eager)
     print(f"Tokens a second. {describe(default_device())}\n")
     header = ["Load", "Best fixed length", NONE, "At that length", AUTO]
     header += ["Against no drafts", "Target", "Against the best", "Target"]

@@ -93,6 +93,32 @@ def attentive_eagle(folder):
     return eagle(folder, 0.5)
 
 
+def eagle3(folder):
+    """It reads three layers' hidden states. Its weights are random, so it is seldom right."""
+    target, drafter = attentive_eagle(folder)
+
+    def widen(tensors):
+        torch.manual_seed(0)
+        for name in [name for name in tensors if name.startswith("layers.0.")]:
+            tensor = tensors.pop(name)
+            if name.endswith(("q_proj.weight", "k_proj.weight", "v_proj.weight")):
+                tensor = torch.cat([tensor, tensor.roll(1, 1)], 1)
+            tensors[name.replace("layers.0.", "midlayer.")] = tensor
+        for norm in ("midlayer.input_layernorm", "midlayer.hidden_norm", "norm"):
+            tensors[f"{norm}.weight"] = torch.ones(WIDTH)
+        tensors["fc.weight"] = torch.randn(WIDTH, 3 * WIDTH) / (3 * WIDTH) ** 0.5
+        tensors["lm_head.weight"] = torch.randn(models.VOCAB, WIDTH) / WIDTH**0.5
+
+    models.edit_tensors(folder / "drafter", widen)
+    models.edit_config(
+        folder / "drafter",
+        architectures=["LlamaForCausalLMEagle3"],
+        draft_vocab_size=models.VOCAB,
+        eagle_aux_hidden_state_layer_ids=[0, 1, 2],
+    )
+    return target, drafter | {"method": "eagle3"}
+
+
 def _its_own_drafter(build):
     def pair(folder):
         build(folder)

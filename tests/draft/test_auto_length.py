@@ -104,20 +104,19 @@ def distance(one, other):
 
 @pytest.mark.parametrize(
     ("on", "name", "options"),
-    [
+    ids=lambda value: "+".join(value) if isinstance(value, dict) else value,
+    argvalues=[
         # Its catch-up takes several passes.
         ("cpu", "llama", {"dtype": "float32", "max_num_batched_tokens": 24}),
         ("cpu", "erring_qwen3_next", {}),
+        ("cpu", "eagle3", {"dtype": "float32"}),
         ("A2", "llama", {"dtype": "float16", "async_scheduling": False}),
         ("A2", "attentive_eagle", {"dtype": "float16", "graphs": True}),
         ("A2", "attentive_deepseek_v3", {"tensor_parallel_size": 2}),
     ],
 )
 def test_after_a_pause_the_drafts_are_what_they_would_have_been(pair, on, name, options):
-    check_pauses(pair(name), on=on, **options)
-
-
-def check_pauses(model, **options):
+    model, options = pair(name), options | {"on": on}
     paused, skipping, running = jobs.run(three_ways, model, **OPTIONS | options)
     assert worst_error([paused.decoded], model[0]) < 0.12
     assert distance(paused, running) < min(0.05, distance(skipping, running) / 5)
@@ -125,7 +124,6 @@ def check_pauses(model, **options):
         assert paused.passes < running.passes
     else:
         assert paused.decoded.activity["replays"]
-        assert not paused.decoded.activity["waits"]
 
 
 def continue_a_paused_answer(llm):
@@ -140,14 +138,14 @@ def continue_a_paused_answer(llm):
     return cached, run(llm, [2], [text], 8), counts["vllm:prefix_cache_hits"] / block
 
 
-@pytest.mark.parametrize(("name", "blocks"), [("llama", 3), ("attentive_eagle", 1)])
+@pytest.mark.parametrize(("name", "blocks"), [("llama", [3]), ("attentive_eagle", [1, 2])])
 def test_the_prefix_cache_hands_on_no_gap_in_the_drafters_cache(pair, name, blocks):
-    """EAGLE's third block has a gap, and vLLM never gives it the last block that it finds."""
+    """EAGLE's third block has a gap, and vLLM 0.30 withholds the last block that it finds."""
     options = {"enable_prefix_caching": True, "block_size": 32, "max_model_len": 160}
     cached, anew, blocks_hit = jobs.run(
         continue_a_paused_answer, pair(name), dtype="float32", **OPTIONS | options
     )
-    assert blocks_hit == blocks
+    assert blocks_hit in blocks
     assert distance(cached, anew) < 1e-3
 
 

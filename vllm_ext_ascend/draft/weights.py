@@ -35,9 +35,8 @@ def config_for(config: VllmConfig, model: ModelConfig) -> VllmConfig:
     """Return the config to build a model with. MTP and EAGLE are handed their target's."""
     from vllm_ext_ascend.layers.config import ExtAscendConfig
 
-    if model is config.model_config or model.quantization not in (LOADER, METHOD):
-        return config
-    if not settings.of(model.hf_config, model.model, model.revision).weights:
+    asked = settings.kept(model.hf_config, "settings") or {}
+    if model is config.model_config or not asked.get("weights"):
         return config
     if uses_mtp(config) and isinstance(config.quant_config, ExtAscendConfig):
         quantization = copy.copy(config.quant_config)

@@ -49,9 +49,10 @@ def verdict(name):
             got = load(layouts.decoded(folder))(ids, use_cache=False).logits
             return float((got - right).norm() / right.norm())
 
-        budget = sum(path.stat().st_size for path in dense.glob("*.safetensors")) * 3 // 4
         try:
             plain = error("plain", "--scheme", "w4a16", "--no-calibrate")
+            files = (*dense.glob("*.safetensors"), *Path(root, "plain").glob("*.safetensors"))
+            budget = sum(path.stat().st_size for path in files) // 2
             errors = {
                 "GPTQ": error("GPTQ", "--scheme", "w4a16", "--calibrate", corpus),
                 "smoothing": error("smoothing", "--scheme", "w8a8", "--calibrate", corpus),

@@ -1,11 +1,15 @@
 """Both models with int4 or int8 routed experts, and a drafter that is quantized too."""
 
+import shutil
+
 import pytest
 
 from tests.mtp import checks
 from tests.mtp.reference import Reference
-from tests.support import layouts
+from tests.quantizer.families import decoded
+from tests.support import layouts, models
 from tests.support.layouts import Spec
+from vllm_ext_ascend.quantizer.convert import quantize
 
 SHORT = checks.PROMPTS[3:5]
 ATTENTIVE = {"layer_types": ["full_attention"] * 2}  # The gated delta net would need BF16.
@@ -35,3 +39,13 @@ def test_text_and_drafts(checkpoint, tmp_path, name, method, spec):
     checks.assert_right_draft(outcome.draft, reference)
     mlp = "experts" if name == "qwen3_next" else "mlp"
     assert any(mlp in key and "int8" in dtype for key, (dtype, _) in tensors.items())
+
+
+def test_w4a8_keeps_its_drafter(checkpoint, tmp_path):
+    dense = checkpoint("qwen3_next", **ATTENTIVE)
+    quantize(str(dense), folder := tmp_path / "model", scheme="w4a8")
+    twin = shutil.copytree(dense, tmp_path / "twin")
+    models.edit_tensors(twin, lambda tensors: tensors.update(decoded(folder)))
+    outcome, tensors = checks.run(generate_and_list_tensors, folder, drafts=2, dtype="float32")
+    checks.assert_right_draft(outcome.draft, Reference(twin))
+    assert any("experts" in key and "uint8" in dtype for key, (dtype, _) in tensors.items())

@@ -83,7 +83,9 @@ def test_a_budget_is_filled(cli, dense, out, text, name, budget):
 
 
 @pytest.mark.parametrize("faint", [0, 1])
-def test_the_bits_go_where_they_matter(cli, dense, out, text, faint):
+def test_the_bits_go_where_they_matter(cli, dense, out, text, monkeypatch, faint):
+    """Once in BF16, as on an accelerator."""
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: bool(faint))
     name = f"model.layers.{faint}.mlp.down_proj.weight"
     models.edit_tensors(source := dense("untied_llama"), lambda tensors: tensors[name].mul_(0.01))
     report = cli("quantize", source, "-o", out, "--max-size", "400KiB", "--keep", "embed", *text)

@@ -53,6 +53,20 @@ def test_it_is_the_papers_algorithm(device):
     assert ((ours - expected).abs() < 1e-4).float().mean() > 0.98
 
 
+@pytest.mark.parametrize("rotation", [None, 64])
+def test_it_makes_up_for_half_of_an_earlier_error(rotation):
+    torch.manual_seed(0)
+    originals, matrix = torch.randn(4000, 128) * (0.5 + torch.rand(128)), torch.randn(24, 128)
+    inputs = originals @ (torch.eye(128) + 0.01 * torch.randn(128, 128))
+    moments = gptq.Moments(128, torch.device("cpu")).add(inputs, originals)
+    target = Target(Scheme(8, rotation=rotation), torch.float32)
+    ((weight,),) = gptq.round_calibrated([[matrix]], [moments], target)
+    after, before = (
+        (inputs @ m.T - originals @ matrix.T).norm() for m in (weight.dequantize(), matrix)
+    )
+    assert after / before == pytest.approx(0.55, abs=0.05)
+
+
 @pytest.mark.parametrize("name", ["gemma3", "qwen3_next", "granite"])
 @torch.no_grad()
 def test_one_layer_at_a_time_gives_what_the_whole_model_gives(dense, name):

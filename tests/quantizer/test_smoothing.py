@@ -5,7 +5,7 @@ import torch
 
 from tests.quantizer.families import decoded, load, read_config
 from tests.support import models, oracle
-from tests.support.engine import PROMPTS, WITHOUT_PLUGIN, next_logprobs, run_engine
+from tests.support.engine import PROMPTS, WITHOUT_PLUGIN, EngineError, next_logprobs, run_engine
 
 IDS = torch.tensor([PROMPTS[2]])
 OPTIONS = ("--scheme", "w8a8", "--calibration-tokens", 128)
@@ -44,15 +44,20 @@ def error(folder, right, rounding=Int8Inputs):
         return float((model(IDS).logits - right).norm() / right.norm())
 
 
+@pytest.mark.parametrize("in_bfloat16", [False, True])
 @pytest.mark.parametrize(("name", "offset"), [("llama", 0), ("mixtral", 0), ("gemma2", 1)])
-def test_it_keeps_the_function_and_makes_inputs_fit(cli, tmp_path, dense, out, name, offset):
+def test_it_keeps_the_function_and_makes_inputs_fit(
+    cli, tmp_path, dense, out, monkeypatch, name, offset, in_bfloat16
+):
+    """An accelerator computes in the checkpoint's dtype."""
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: in_bfloat16)
     source = dense(name)
     models.edit_tensors(source, lambda tensors: with_outliers(tensors, offset))
     cli("quantize", source, "-o", plain := tmp_path / "plain", *OPTIONS[:2], "--no-calibrate")
     report = cli("quantize", source, "-o", out, *OPTIONS)
     assert "(SmoothQuant)" in report
     assert "LoRA adapter" in report
-    assert read_config(out) == read_config(plain)
+    assert oracle.stored_tensors(out).keys() == oracle.stored_tensors(plain).keys()
     right = load(source)(IDS).logits
     assert error(out, right, torch.no_grad) < 0.03
     assert error(out, right) < min(0.05, error(plain, right) / 5)
@@ -92,3 +97,9 @@ def test_stock_vllm_ascend_serves_it(cli, dense, out):
     got = run_engine(next_logprobs, out, on="A2", env=WITHOUT_PLUGIN, dtype="bfloat16")
     expected = oracle.next_logits(source, PROMPTS).log_softmax(-1)
     torch.testing.assert_close(got, expected, atol=0.2, rtol=0)
+
+
+def test_an_adapter_is_refused(cli, dense, out):
+    cli("quantize", dense("llama"), "-o", out, *OPTIONS)
+    with pytest.raises(EngineError, match="is smoothed, so a LoRA adapter"):
+        run_engine(next_logprobs, out, enable_lora=True)

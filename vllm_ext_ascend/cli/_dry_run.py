@@ -47,7 +47,7 @@ def describe(
             kernels = dict.fromkeys(_kernel(job, chip, unit, targets) for unit in units)
             yield f"  On {chip}: {'; '.join(kernels)}"
     yield ""
-    if job.calibration and recipe.scheme == "w8a8":
+    if job.smooths:
         yield "Smoothing may leave a few more layers dense."
     yield from filter(None, [*job.notes, job.caveat(targets), "Nothing was written."])
 

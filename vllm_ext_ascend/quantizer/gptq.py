@@ -2,6 +2,9 @@
 
 With inputs X and H = XᵀX = RRᵀ, where R is upper triangular, an error E in the weights costs
 |ER|². Column j of ER holds only columns up to j of E, so each can be rounded to cancel the earlier.
+
+Where the original model's inputs X₀ are known, W first moves towards W + W(X₀ - X)ᵀXH⁻¹, whose
+outputs are nearest to the original's. That makes up for some of the earlier layers' errors.
 """
 
 from collections.abc import Sequence
@@ -16,6 +19,7 @@ from vllm_ext_ascend.weights.weight import QuantizedWeight
 
 _DAMPING = 0.05
 _SHRINK = 0.5
+_AIM = 0.5  # The share of that move which is made.
 _COLUMNS = 64  # Rounded between two large matmuls.
 
 
@@ -24,10 +28,14 @@ class Moments:
 
     def __init__(self, columns: int, device: torch.device) -> None:
         self.hessian = torch.zeros(columns, columns, dtype=torch.float32, device=device)
+        self.drift: torch.Tensor | None = None  # (X₀ - X)ᵀX.
         self.tokens = 0
 
-    def add(self, inputs: torch.Tensor) -> "Moments":
+    def add(self, inputs: torch.Tensor, originals: torch.Tensor | None = None) -> "Moments":
         rows = inputs.reshape(-1, len(self.hessian)).float()
+        if originals is not None:
+            self.drift = torch.zeros_like(self.hessian) if self.drift is None else self.drift
+            self.drift.addmm_((originals.reshape(rows.shape).float() - rows).T, rows)
         step = max(rows.shape[1] // 8, 128)
         for start in range(0, rows.shape[1], step):
             end = start + step
@@ -41,9 +49,13 @@ def round_calibrated(
 ) -> list[list[QuantizedWeight]]:
     """Round each entry's matrices, which share that entry's inputs. Entries have equal shapes."""
     scheme = target.scheme
-    if scheme.rotation:
-        batch = [[counter_rotate(m.float(), scheme.rotation) for m in entry] for entry in batch]
-    orders, factors, importances = zip(*(_factor(m, scheme.rotation) for m in moments), strict=True)
+    orders, factors, importances, batch = zip(
+        *(
+            _factor(each, entry, scheme.rotation)
+            for each, entry in zip(moments, batch, strict=True)
+        ),
+        strict=True,
+    )
     scales = [
         [
             find_scales(matrix, scheme, target.dtype, target.one_scale, importance)
@@ -68,9 +80,10 @@ def round_calibrated(
 
 
 def _factor(
-    moments: Moments, rotation: int | None
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Return the order of rounding, Rᵀ in that order with a unit diagonal, and each importance."""
+    moments: Moments, matrices: Sequence[torch.Tensor], rotation: int | None
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, list[torch.Tensor]]:
+    """Return the order of rounding, Rᵀ in that order with a unit diagonal, each column's
+    importance, and the matrices to round."""
     device = moments.hessian.device
     # Not every NPU has Cholesky.
     hessian = moments.hessian if device.type == "cuda" else moments.hessian.cpu()
@@ -86,8 +99,16 @@ def _factor(
     rising = diagonal.argsort(stable=True)
     hessian = hessian[rising][:, rising]
     lower = torch.linalg.cholesky(hessian)
+    aims = []
+    for matrix in (matrix.float() for matrix in matrices):
+        aims.append(counter_rotate(matrix, rotation) if rotation else matrix.clone())
+        if moments.drift is not None:
+            pull = matrix @ moments.drift * (_AIM / mean)
+            pull = (rotate(pull, rotation) if rotation else pull).to(lower.device)
+            move = torch.cholesky_solve(pull.T[rising], lower)[rising.argsort()]
+            aims[-1] += move.T.to(device)
     factor = lower.div_(lower.diagonal().clone()).flip(0, 1).T
-    return rising.flip(0).to(device), factor.to(device), diagonal.to(device)
+    return rising.flip(0).to(device), factor.to(device), diagonal.to(device), aims
 
 
 def _feed_back(

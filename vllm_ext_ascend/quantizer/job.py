@@ -17,6 +17,7 @@ from vllm_ext_ascend.quantizer.side_files import SideFiles
 from vllm_ext_ascend.quantizer.skeleton import Skeleton, find_device
 from vllm_ext_ascend.quantizer.source import Source
 from vllm_ext_ascend.quantizer.writers import CompressedTensors, Fp8Int4
+from vllm_ext_ascend.weights.compressed_tensors import INT8_ON, SMOOTHED
 
 # As stored, int8 with 16-bit inputs is slower than dense on the first two from 65 tokens, and the
 # 310P has no kernel for such experts.
@@ -58,7 +59,7 @@ class Job:
         """Return a sentence on what was done, if anything."""
         if self.calibration is None:
             return ""
-        windows, smooths = self._windows, self.recipe.scheme == "w8a8"
+        windows, smooths = self._windows, self.smooths
         (calibrated.smooth if smooths else calibrated.round)(Layerwise(self._skeleton(), windows))
         tokens, corpus = sum(map(len, windows)), self.calibration.corpus
         self.notes += [corpus.summary()] if corpus else []
@@ -70,7 +71,12 @@ class Job:
     def writer(self, targets: Plan) -> Fp8Int4 | CompressedTensors:
         if self.recipe.scheme == METHOD:
             return Fp8Int4(self.source, targets)
-        return CompressedTensors(self.source, targets, self.int8_on)
+        notes = {INT8_ON: self.int8_on, SMOOTHED: self.smooths}
+        return CompressedTensors(self.source, targets, {k: v for k, v in notes.items() if v})
+
+    @property
+    def smooths(self) -> bool:
+        return self.recipe.scheme == "w8a8" and self.calibration is not None
 
     @property
     def int8_on(self) -> tuple[str, ...]:
@@ -90,7 +96,7 @@ class Job:
             )
         elif not writer.loads_in_transformers():
             sentences.append("vLLM serves it, but Transformers 5.14 cannot load all of its layers.")
-        if self.recipe.scheme == "w8a8" and self.calibration:
+        if self.smooths:
             sentences.append(
                 "Smoothing rescales its layers' inputs, so a LoRA adapter for the original does "
                 "not fit it; merge the adapter first, or use `w8a16`."

@@ -30,6 +30,7 @@ class LayerRounding:
             self._held[matrices[matrix].module].append(matrix)
         self._moments: dict[Matrix, Moments] = {}
         self._last: tuple[torch.Tensor, Moments] | None = None
+        self._originals: dict[Matrix, torch.Tensor] = {}
         self._routed = {
             module: Routed(module, {matrix: self._weights[matrix] for matrix in held})
             for module, held in self._held.items()
@@ -37,11 +38,14 @@ class LayerRounding:
         }
 
     def round(self, model: Layerwise) -> Rounded:
+        self._model = model
         hooks = [
             module.register_forward_pre_hook(self._observe, with_kwargs=True)
             for module in self._held
         ]
-        model.run()
+        # In a mixture of experts the two models would route their tokens differently.
+        routes = any(matrix.expert for matrix in model.skeleton.source.matrices)
+        (model.run if routes else model.run_beside_original)()
         for hook in hooks:
             hook.remove()
         sharing: dict[tuple[Moments, Target], list[Matrix]] = defaultdict(list)
@@ -58,11 +62,13 @@ class LayerRounding:
             self._routed[module].observe(given)
             return
         (matrix,), inputs = self._held[module], given[0]
-        if self._last and self._last[0] is inputs:  # As for query, key and value.
+        if self._model.in_original:
+            self._originals[matrix] = inputs
+        elif self._last and self._last[0] is inputs:  # As for query, key and value.
             self._moments[matrix] = self._last[1]
         elif inputs.numel():
             moments = self._moments.get(matrix) or Moments(matrix.columns, inputs.device)
-            self._moments[matrix] = moments.add(inputs)
+            self._moments[matrix] = moments.add(inputs, self._originals.pop(matrix, None))
             self._last = inputs, moments
 
     def _round_experts(self, experts: Routed) -> Rounded:

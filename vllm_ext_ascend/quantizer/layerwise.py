@@ -27,14 +27,17 @@ class Layerwise:
     """The model's own `forward` makes each layer's masks and positions.
 
     Finished layers only repeat the last one's output, and the pass ends after the current layer.
+    The original model's hidden states can be carried along, beside the changed one's.
     """
 
     def __init__(self, skeleton: Skeleton, windows: Sequence[list[int]]) -> None:
         self.skeleton, self.layers = skeleton, skeleton.layers
         self._batches = [batch.to(skeleton.device) for batch in batches(windows)]
         self._outputs: list[Any] = [None] * len(self._batches)
+        self._originals = list(self._outputs)
         self._final: list[Output] = []
-        self._current = 0
+        self._repeated: Any = None
+        self.in_original = False
         skeleton.load_shared()
 
     def __iter__(self) -> Iterator[dict[Matrix, Held]]:
@@ -47,34 +50,44 @@ class Layerwise:
             yield matrices
             matrices.clear()
             if number + 1 < len(self.layers):
-                for batch, output in enumerate(self._final or self._pass()):
-                    self._outputs[batch] = output
+                for batch, given in enumerate(self._outputs):
+                    self._outputs[batch] = (
+                        self._final[batch] if self._final else self._pass(batch, given)
+                    )
             stop.remove()
             self.skeleton.drop_layer(number)
-            self.layer.forward = self._repeat
+            layer.forward = self._repeat
 
     def run(self, final: bool = False) -> None:
         """Pass every window through the current layer, for the hooks on it.
 
         If the pass is `final`, the layer will compute the same afterwards, and is not run again.
         """
-        for output in self._pass():
-            self._final += [output] * final
+        for batch, given in enumerate(self._outputs):
+            self._final += [self._pass(batch, given)] * final
 
-    def _pass(self) -> Iterator[Output]:
-        for number, batch in enumerate(self._batches):
-            self._current = number
-            with self.skeleton.running("run a layer at a time"):
-                try:
-                    self.skeleton.backbone(input_ids=batch, use_cache=False)
-                except _LayerDoneError as done:
-                    output = done.args[0]
-                else:
-                    raise RuntimeError("it skips a layer")
-            yield output
+    def run_beside_original(self) -> None:
+        """Like `run`, but each batch passes first as the original model has it.
+
+        Call it for every layer, before the layer is changed.
+        """
+        for batch, given in enumerate(self._outputs):
+            self.in_original = True
+            self._originals[batch] = self._pass(batch, self._originals[batch])
+            self.in_original = False
+            self._pass(batch, given)
+
+    def _pass(self, batch: int, given: Output | None) -> Output:
+        self._repeated = given
+        with self.skeleton.running("run a layer at a time"):
+            try:
+                self.skeleton.backbone(input_ids=self._batches[batch], use_cache=False)
+            except _LayerDoneError as done:
+                return done.args[0]
+            raise RuntimeError("it skips a layer")
 
     def _repeat(self, *_: Any, **keywords: Any) -> Any:
-        returned, shared = self._outputs[self._current]
+        returned, shared = self._repeated
         for keyword, entries in shared.items():
             if isinstance(keywords.get(keyword), MutableMapping):
                 keywords[keyword].update(entries)

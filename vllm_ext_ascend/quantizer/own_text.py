@@ -24,7 +24,11 @@ _OPENINGS = {
         *("Die Geschichte", "La ciudad de", "Dans le", "В этом году", "これは", "Il primo"),
         *("O governo", "오늘은", "في هذا", "यह एक", "Trong những", "Bu yıl"),
     ),
-    "code": ("import ", "def ", "class ", "#include <", "function ", "from ", "public class "),
+    # A keyword alone would be continued as prose.
+    "code": (
+        *("import os\nimport", "#!/usr/bin/env python\n", "```python\nclass", "```python\ndef"),
+        *("#include <stdio.h>\n", "'use strict';\n\nconst", "import java.util.*;\n\npublic"),
+    ),
     "prose": ("The", "In", "He was", "After the", "It is", "On", "A", "During the", "She"),
 }
 # What the windows are, in turn. None begins a question freely, and a passage at a random token.
@@ -73,7 +77,7 @@ def write(
     with tqdm(desc=title, total=count * length, unit=" tokens") as progress:
         for first in range(0, count, at_once):
             numbers = range(first, min(first + at_once, count))
-            with skeleton.running("write its own text"):
+            with skeleton.running("write its own text", GIVE_TEXT):
                 steps = []
                 for step in _sample(skeleton, author, numbers, length):
                     steps.append(step)
@@ -147,7 +151,7 @@ class _Author:
             most, drawn = most - 1, (yield drawn)
 
     def _opening(self, language: str | None, chance: random.Random) -> list[int]:
-        return self._encode(chance.choice(_OPENINGS[language]).rstrip()) if language else []
+        return self._encode(chance.choice(_OPENINGS[language])) if language else []
 
     def _encode(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=False)

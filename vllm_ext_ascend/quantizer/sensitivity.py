@@ -39,12 +39,13 @@ def measure(
     scratch: Path,
 ) -> Costs:
     """Return nats a token. A matrix that the text does not reach has no entry."""
-    chosen = windows[:_WINDOWS] if len(windows[0]) < 512 else windows[:: len(windows) // 16 or 1]
+    # The stride is odd, since the kinds of window repeat every 4 or 16.
+    chosen = windows[:: max(len(windows) // _WINDOWS - 1, 0) | 1][:_WINDOWS]
     ids = next(batches([window[:_LENGTH] for window in chosen])).to(skeleton.device)
     title = f"Measuring sensitivity on {skeleton.device}"
     with tqdm(desc=title, total=2 * len(skeleton.layers), unit=" passes") as progress:
         run = _Backward(skeleton, options, scratch, progress)
-        with skeleton.running("measure its layers' sensitivity"), torch.enable_grad():
+        with skeleton.running("measure its layers", "drop --max-size"), torch.enable_grad():
             run.through(ids)
     return {key: float(cost) / ids.numel() for key, cost in run.costs.items()}
 

@@ -98,7 +98,7 @@ class Skeleton:
                 setattr(module, name, torch.nn.Parameter(empty, requires_grad=False))
 
     @contextlib.contextmanager
-    def running(self, job: str) -> Iterator[None]:
+    def running(self, job: str, way_out: str = TURN_OFF) -> Iterator[None]:
         """Name the cause if the model's code fails."""
         try:
             yield
@@ -107,7 +107,7 @@ class Skeleton:
         except Exception as error:  # Each family has errors of its own.
             raise InputError(
                 f"{type(self.model).__name__} cannot {job} on {self.device} "
-                f"({first_line(error)}); try another --device, or {TURN_OFF}"
+                f"({type(error).__name__}: {first_line(error)}); try another --device, or {way_out}"
             ) from error
 
     def _load(self, names: Iterable[str]) -> dict[Matrix, Held]:

@@ -53,6 +53,7 @@ class LayerSmoothing:
         self._seen: dict[Any, torch.Tensor] = {}
         self._largest: dict[Any, torch.Tensor] = {}
         self._call: Any = None
+        self._norm_calls: dict[Any, Any] = {}
         self._changed: set[int] = set()
         self._observe(model)
         self._expected = self._outputs()
@@ -108,13 +109,17 @@ class LayerSmoothing:
                 self._experts[module].observe(given)
             self._see(module, given[0])
 
+        def made(norm: Any, arguments: Any, keywords: Any, output: Any) -> None:
+            self._norm_calls.setdefault(norm, (arguments, keywords))
+            self._see(norm, output)
+
         hooks = [self._layer.register_forward_pre_hook(called, with_kwargs=True)]
         for module in self._layer.modules():
             weight = getattr(module, "weight", None)
             if module in self._held:
                 hooks.append(module.register_forward_pre_hook(read, with_kwargs=True))
             elif isinstance(weight, torch.nn.Parameter) and weight.ndim == 1:
-                hooks.append(module.register_forward_hook(lambda m, _, out: self._see(m, out)))
+                hooks.append(module.register_forward_hook(made, with_kwargs=True))
         model.run(final=True)
         for hook in hooks:
             hook.remove()
@@ -153,19 +158,25 @@ class LayerSmoothing:
         if not rounded or norm.weight.shape != x.shape[1:]:
             return
         wanted = _factors(x, self._largest[norm], rounded)
-        for offset in (0, 1):  # Some norms multiply by one more than their weight.
-            gain = norm.weight.float() + offset
-            weight = (gain / wanted - offset).to(self._skeleton.stored_dtype)
-            # Only what the stored weight can express may move.
-            usable = (weight.float() + offset) * gain > 0
-            factors = (gain / (weight.float() + offset)).where(usable, 1)
-            changes = [(norm.weight.data, weight.where(usable, norm.weight))]
-            changes += _bias(norm, factors)
-            changes += [(w, w * factors) for w in (self._matrices[m].weight for m in matrices)]
-            if self._try(changes):
-                for module in (norm, *readers):
-                    self._seen[module] = self._seen[module] / factors
-                return
+        offset = self._offset(norm)
+        gain = norm.weight.float() + offset
+        weight = (gain / wanted - offset).to(self._skeleton.stored_dtype)
+        # Only what the stored weight can express may move.
+        usable = (weight.float() + offset) * gain > 0
+        factors = (gain / (weight.float() + offset)).where(usable, 1)
+        changes = [(norm.weight.data, weight.where(usable, norm.weight)), *_bias(norm, factors)]
+        changes += [(w, w * factors) for w in (self._matrices[m].weight for m in matrices)]
+        if self._try(changes, exact=not offset):
+            for module in (norm, *readers):
+                self._seen[module] = self._seen[module] / factors
+
+    def _offset(self, norm: Any) -> int:
+        """Some norms multiply by one more than their weight, so a weight of zero silences none."""
+        weight, (arguments, keywords) = norm.weight.data, self._norm_calls[norm]
+        norm.weight.data = torch.zeros_like(weight)
+        output = norm.forward(*arguments, **keywords).flatten(0, -2)
+        norm.weight.data = weight
+        return int(not output.eq(output[0]).all())
 
     def _fold_into_projection(self, module: Any) -> None:
         (matrix,), x = self._held[module], self._seen[module]
@@ -192,11 +203,14 @@ class LayerSmoothing:
             if self._try(changes + _bias(maker.module, rows)):
                 self._seen[module] = x / factors
 
-    def _try(self, changes: Scaled) -> bool:
+    def _try(self, changes: Scaled, exact: bool = True) -> bool:
+        """Changes are `exact` if their factors are powers of two."""
         originals = [tensor.clone() for tensor, _ in changes]
         for tensor, values in changes:
             tensor.copy_(values)
-        if self._expected and all(map(_close, self._outputs(), self._expected)):
+        limit = max(torch.finfo(self._skeleton.dtype).eps * (0.5 if exact else 2), 1e-3)
+        errors = list(map(_usual_error, self._outputs(), self._expected))
+        if errors and all(error <= limit for error in errors):
             self._changed.update(_address(tensor) for tensor, _ in changes)
             return True
         for (tensor, _), original in zip(changes, originals, strict=True):
@@ -262,12 +276,11 @@ def _same(one: torch.Tensor, other: torch.Tensor) -> bool:
     return one.shape == other.shape and torch.equal(one.float(), other.float())
 
 
-def _close(got: torch.Tensor, expected: torch.Tensor) -> bool:
-    """For most tokens, since a router's near ties may fall either way."""
-    limit = max(4 * torch.finfo(got.dtype).eps, 1e-3)
+def _usual_error(got: torch.Tensor, expected: torch.Tensor) -> float:
+    """Return a bound for most tokens, since a router's near ties may fall either way."""
     got, expected = (each.float().reshape(-1, each.shape[-1]) for each in (got, expected))
     errors = (got - expected).norm(dim=1) / divisors(expected.norm(dim=1))
-    return bool(errors.quantile(0.9) <= limit)
+    return float(errors.quantile(0.9))
 
 
 def _tensors(tree: Any) -> list[torch.Tensor]:

@@ -4,7 +4,7 @@ import functools
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ import torch
 from vllm_ext_ascend.quantizer.experts import Matrix
 from vllm_ext_ascend.quantizer.plan import FUSED, Target
 from vllm_ext_ascend.quantizer.source import Source
-from vllm_ext_ascend.weights.compressed_tensors import INT8_ON, REQUIRES, rotation_transform
+from vllm_ext_ascend.weights.compressed_tensors import REQUIRES, rotation_transform
 from vllm_ext_ascend.weights.fp8_int4 import QUANTIZATION_CONFIG
 from vllm_ext_ascend.weights.scheme import Inputs, Scheme
 from vllm_ext_ascend.weights.weight import QuantizedWeight
@@ -60,12 +60,12 @@ class _Form(NamedTuple):
 
 
 class CompressedTensors:
-    """On the chips of `int8_on`, the plugin will hold the layers as rotated int8."""
+    """`notes` are further keys of `quantization_config`, which only this plugin reads."""
 
     def __init__(
-        self, source: Source, targets: Mapping[Matrix, Target], int8_on: Sequence[str] = ()
+        self, source: Source, targets: Mapping[Matrix, Target], notes: Mapping[str, Any]
     ) -> None:
-        self.source, self.targets, self._int8_on = source, targets, int8_on
+        self.source, self.targets, self._notes = source, targets, notes
         self.needs_plugin = any(t.scheme.rotation or m.is_table for m, t in targets.items())
 
     def tensors(self, matrix: Matrix, weight: QuantizedWeight) -> dict[str, torch.Tensor]:
@@ -115,7 +115,7 @@ class CompressedTensors:
         }
         if rotations := self._rotations():
             config["transform_config"] = {"config_groups": rotations}
-        return config | ({INT8_ON: list(self._int8_on)} if self._int8_on else {})
+        return config | dict(self._notes)
 
     def _group(self, form: _Form, targets: list[str]) -> dict[str, Any]:
         scheme, integers = form.scheme, {"type": "int", "symmetric": True}

@@ -32,6 +32,8 @@ if TYPE_CHECKING:
 REQUIRES = {"requires": "the vllm-ext-ascend plugin"}
 # A key of `quantization_config`: the chips on which its layers are held as rotated int8.
 INT8_ON = "ext_ascend_int8_on"
+# Another: its layers' inputs were rescaled, so that an adapter for the original does not fit.
+SMOOTHED = "ext_ascend_smoothed"
 
 
 def needs_plugin(config: Mapping[str, Any]) -> bool:

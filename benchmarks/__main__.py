@@ -9,14 +9,14 @@ from benchmarks.checkpoints import FOLDER
 from benchmarks.results import Result, table
 from benchmarks.timing import default_device, describe
 
-TABLED = ("linear", "activations", "served")
+TABLED = ("linear", "served", "activations")
 
 
 def main() -> None:
     device = default_device()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="modules of benchmarks/")
-    names = parser.parse_args().names or ["head", *(TABLED if device.type == "cpu" else TABLED[:1])]
+    names = parser.parse_args().names or ["head", *TABLED[: 2 if device.type == "cpu" else 1]]
     results: list[Result] = []
     for name in names:
         if name in TABLED:

@@ -7,6 +7,8 @@ from matplotlib import pyplot
 from matplotlib.axes import Axes
 
 ROOT = Path(__file__).parent.parent
+DRAWN = [f"Matmul, {name}" for name in ("int4 g16", "int4 g128", "FP8", "int8")]
+DRAWN += [f"{work}, int8 activations" for work in DRAWN[:2]]
 Row = dict[str, str]
 
 
@@ -46,8 +48,8 @@ def main() -> None:
     table = [[cell.strip() for cell in line.split("|")[1:-1]] for line in report if "|" in line]
     rows = [dict(zip(table[0], cells, strict=True)) for cells in table[2:]]
     panels = {
-        draw_served: [r for r in rows if r["Unit"] == "tokens/s" and "alone" not in r["Work"]],
-        draw_matmuls: [r for r in rows if r["Unit"] == "GFLOP/s"],
+        draw_served: [r for r in rows if r["Unit"] == "tokens/s"],
+        draw_matmuls: [r for r in rows if r["Unit"] == "GFLOP/s" and r["Work"] in DRAWN],
     }
     if not (panels := {draw: own for draw, own in panels.items() if own}):
         print("The last run timed no matmul and no server, so the chart stays as it is.")

@@ -19,8 +19,10 @@ def original(model: str) -> Path:
 
 
 def quantized(model: str, scheme: str) -> Path:
-    folder = FOLDER / f"{model}-{scheme}"
+    """`scheme` may end in a group size, as `w4a16-g32` does."""
+    folder, (name, _, group) = FOLDER / f"{model}-{scheme}", scheme.partition("-g")
     if not folder.exists():
-        options = ["--scheme", scheme, "--no-calibrate", "-o", str(folder)]
+        options = ["--scheme", name, "--no-calibrate", "-o", str(folder)]
+        options += ["--group-size", group] if group else []
         subprocess.run([COMMAND, "quantize", MODELS[model], *options], check=True)
     return folder

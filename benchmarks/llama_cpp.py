@@ -2,6 +2,7 @@
 `llama-cpp-python` and `gguf`, and no torch: `python -m benchmarks.llama_cpp FOLDER GGUF THREADS`.
 
 Each line of input is the JSON of `[prompts, new_tokens]`, and gets a line of the greedy tokens.
+With a file's name in place of `new_tokens`, the logits after each token of one prompt go there.
 """
 
 import ctypes
@@ -76,22 +77,27 @@ class Model:
         llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self.context), False)
         steps, start, inputs = [], 0, prompts
         for _ in range(new_tokens):
-            steps.append(self._step(inputs, start))
+            steps.append(self._step(inputs, start).argmax(1).tolist())
             start, inputs = start + len(inputs[0]), [[token] for token in steps[-1]]
         return [list(tokens) for tokens in zip(*steps, strict=True)]
 
-    def _step(self, inputs: Sequence[Sequence[int]], start: int) -> list[int]:
+    def save_logits(self, prompts: Sequence[Sequence[int]], path: str) -> str:
+        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self.context), False)
+        np.save(path, self._step(prompts, 0, every=True))
+        return path
+
+    def _step(self, inputs: Sequence[Sequence[int]], start: int, every: bool = False) -> Any:
         batch, length = self.batch, len(inputs[0])
         batch.n_tokens = len(inputs) * length
         for i in range(batch.n_tokens):
             sequence, offset = divmod(i, length)
             batch.token[i], batch.pos[i] = inputs[sequence][offset], start + offset
             batch.n_seq_id[i], batch.seq_id[i][0] = 1, sequence
-            batch.logits[i] = offset == length - 1
+            batch.logits[i] = every or offset == length - 1
         if status := llama_cpp.llama_decode(self.context, batch):
             raise RuntimeError(f"llama_decode returned {status}")
         logits = llama_cpp.llama_get_logits(self.context)
-        return np.ctypeslib.as_array(logits, (len(inputs), self.vocab)).argmax(1).tolist()
+        return np.ctypeslib.as_array(logits, (batch.n_tokens if every else len(inputs), self.vocab))
 
 
 def main(folder: str, path: str, threads: str) -> None:
@@ -100,7 +106,9 @@ def main(folder: str, path: str, threads: str) -> None:
         quantize(Path(folder), Path(path))
     model = Model(Path(path), int(threads))
     for line in sys.stdin:
-        print(json.dumps(model.generate(*json.loads(line))), flush=True)
+        prompts, wanted = json.loads(line)
+        work = model.save_logits if isinstance(wanted, str) else model.generate
+        print(json.dumps(work(prompts, wanted)), flush=True)
 
 
 if __name__ == "__main__":

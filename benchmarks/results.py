@@ -7,7 +7,10 @@ HEADER = ("Work", "Load", "Against", "Unit", "Ours", "Theirs", "Ratio", "Target"
 
 
 class Result(NamedTuple):
-    """`target` is the least ratio of `ours` to `theirs`. `limit` is the most that it may add."""
+    """`target` is the least ratio of `ours` to `theirs`, and `most` the greatest.
+
+    `limit` is the most that `ours` may add to `theirs`.
+    """
 
     work: str
     load: str
@@ -17,6 +20,7 @@ class Result(NamedTuple):
     theirs: float
     target: float | None = None
     limit: float | None = None
+    most: float | None = None
 
     def cells(self) -> list[str]:
         head = (
@@ -29,6 +33,8 @@ class Result(NamedTuple):
         ratio, added = self.ours / self.theirs, self.ours - self.theirs
         if self.limit is not None:
             shown, goal, met = f"{added:+.4f}", f"at most {self.limit:g}", added <= self.limit
+        elif self.most is not None:
+            shown, goal, met = f"{ratio:.2f}×", f"at most {self.most:g}×", ratio <= self.most
         elif self.target is not None:
             shown, goal, met = f"{ratio:.2f}×", f"{self.target:g}×", ratio >= self.target
         else:

@@ -13,51 +13,58 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import requests
 import torch
 
 from benchmarks.checkpoints import FOLDER, MODELS, original, quantized
 from benchmarks.results import Result, table
-from benchmarks.servers import REST_SECONDS, stock_command
+from benchmarks.servers import REST_SECONDS, VLLM_SERVE, stock_command
 from benchmarks.timing import describe
 from examples.probe import PROBE_ENV, weight_bytes
-from examples.server import COMMAND, serving
+from examples.server import serving
 from vllm_ext_ascend.files.shards import Checkpoint
 
 ROOT = Path(__file__).parent.parent
 LLAMA_PYTHON = ROOT / "build" / "llama" / "bin" / "python"
 MODES = {"compiled": [], "eager": ["--enforce-eager"]}
-OPTIONS = ["--max-model-len", "512", "--max-num-seqs", "16", "--no-enable-prefix-caching"]
-OPTIONS += ["--served-model-name", "model", "--worker-extension-cls", "benchmarks.step.StepProbe"]
+OPTIONS = ["--max-model-len", "512", "--max-num-batched-tokens", "512", "--max-num-seqs", "16"]
+OPTIONS += ["--no-enable-prefix-caching", "--served-model-name", "model"]
+OPTIONS += ["--worker-extension-cls", "benchmarks.step.StepProbe"]
 # Clients, tokens of each prompt, and new tokens for each.
-LOADS = {"1 client": (1, 2, 32), "16 clients": (16, 2, 20), "prefill": (1, 500, 1)}
+LOADS = {"1 client": (1, 2, 32), "16 clients": (16, 2, 10), "prefill": (1, 200, 1)}
 BF16, STOCK_W4A16, LLAMA = "stock vLLM, BF16", "stock vLLM, W4A16", "llama.cpp, Q4_0"
 RIVALS = {"bf16": BF16, "w4a16": STOCK_W4A16, "llama.cpp": LLAMA}
-# llama.cpp always rounds activations, so beside it we ask for the same.
-ROUNDED = "w4a16, int8 activations"
+# Q4_0 has groups of 32, and llama.cpp always rounds activations, so beside it we ask for the same.
+ROUNDED = "w4a16-g32, int8 activations"
 SETTINGS = {
     "fp8_int4": [],
     "w4a16": ["--quantization", "ext_ascend"],
     ROUNDED: ["--hf-overrides", json.dumps({"ext_ascend": {"activations": "int8"}})],
 }
-# Our side, its rival, and the least ratio under each load.
-Pair = tuple[str, str, Sequence[float | None]]
-PAIRS: dict[str, list[Pair]] = {
-    "smollm2-360m": [
-        ("fp8_int4", BF16, (2, 1.1, 1)),
-        ("w4a16", STOCK_W4A16, (1.3, 1, 1)),
-        (ROUNDED, LLAMA, (None, None, None)),
-    ],
-    "smollm2-1.7b": [
-        ("fp8_int4", BF16, (2.5, 1.1, 1)),
-        ("w4a16", STOCK_W4A16, (1.3, 1, 1)),
-        (ROUNDED, LLAMA, (0.8, None, 1.2)),
-    ],
-    "granite": [("w4a16", BF16, (1.5, None, None))],
-}
-Generate = Callable[[list[list[int]], int], object]
+
+
+class Contest(NamedTuple):
+    """`targets` are the least ratios under each load. Only a `usual` one runs unasked."""
+
+    model: str
+    ours: Sequence[str]
+    rival: str
+    targets: Sequence[float | None]
+    usual: bool = False
+
+
+CONTESTS = [
+    Contest("smollm2-360m", ["fp8_int4", "w4a16"], BF16, (2.4, 1.1, 1), usual=True),
+    Contest("smollm2-360m", ["w4a16"], STOCK_W4A16, (1.3, 1, 1)),
+    Contest("smollm2-360m", [ROUNDED], LLAMA, (None, None, None)),
+    Contest("smollm2-1.7b", ["fp8_int4"], BF16, (2.5, 1.1, 1)),
+    Contest("smollm2-1.7b", ["w4a16"], STOCK_W4A16, (1.3, 1, 1)),
+    Contest("smollm2-1.7b", [ROUNDED], LLAMA, (1.1, 1.5, 1.2), usual=True),
+    Contest("granite", ["w4a16"], BF16, (1.5, None, None)),
+]
+Generate = Callable[[list[list[int]], Any], object]
 
 
 def complete(url: str, prompts: list[list[int]], new_tokens: int) -> None:
@@ -70,10 +77,10 @@ def complete(url: str, prompts: list[list[int]], new_tokens: int) -> None:
         list(clients.map(ask, prompts))
 
 
-def matmul_seconds(url: str) -> float:
-    reply = requests.post(f"{url}/collective_rpc", json={"method": "matmul_seconds"}, timeout=600)
+def step_seconds(url: str) -> dict[str, float]:
+    reply = requests.post(f"{url}/collective_rpc", json={"method": "step_seconds"}, timeout=600)
     reply.raise_for_status()
-    return float(reply.json()["results"][0])
+    return json.loads(reply.json()["results"][0])
 
 
 def server(model: str, side: str, mode: str) -> contextlib.AbstractContextManager[str]:
@@ -82,7 +89,7 @@ def server(model: str, side: str, mode: str) -> contextlib.AbstractContextManage
         command, env = stock_command(str(folder))
     else:
         checkpoint = quantized(model, side.split(",")[0])
-        command, env = [COMMAND, "serve", checkpoint, *SETTINGS[side]], PROBE_ENV
+        command, env = [*VLLM_SERVE, checkpoint, *SETTINGS[side]], PROBE_ENV
     log = FOLDER / f"{model} {side} {mode}.log"
     return serving([*command, *OPTIONS, *MODES[mode]], log, env)
 
@@ -99,8 +106,8 @@ def llama(model: str) -> Iterator[Generate]:
         ) as worker,
     ):
 
-        def generate(prompts: list[list[int]], new_tokens: int) -> None:
-            print(json.dumps([prompts, new_tokens]), file=worker.stdin, flush=True)
+        def generate(prompts: list[list[int]], wanted: int | str) -> None:
+            print(json.dumps([prompts, wanted]), file=worker.stdin, flush=True)
             if not (worker.stdout and worker.stdout.readline()):
                 raise RuntimeError(f"llama.cpp stopped; see {log}")
 
@@ -112,7 +119,7 @@ def speeds(sides: Mapping[str, Generate], load: str, rounds: int) -> dict[str, f
     clients, length, new_tokens = LOADS[load]
     prompts = torch.randint(100, 40_000, (clients, length)).tolist()
     for generate in sides.values():
-        generate(prompts, min(new_tokens, 2))
+        generate([prompt[:16] for prompt in prompts], min(new_tokens, 2))
     times = defaultdict(list)
     for _ in range(rounds):
         for side, generate in sides.items():
@@ -133,67 +140,61 @@ def absent_rivals() -> dict[str, str]:
     return absent
 
 
-def measure(
-    model: str, pair: Pair, loads: Sequence[str], modes: Sequence[str], rounds: int
-) -> Iterator[Result]:
-    """In each mode the two sides run together and take turns. Each counts in its fastest mode."""
-    ours, rival, targets = pair
-    best: dict[tuple[str, str], float] = defaultdict(float)
-    for mode in modes:
-        with contextlib.ExitStack() as stack:
-            starts = {side: server(model, side, mode) for side in (ours, rival) if side != LLAMA}
-            with ThreadPoolExecutor(2) as threads:
-                urls = dict(
-                    zip(starts, threads.map(stack.enter_context, starts.values()), strict=True)
+def measure(contest: Contest, loads: Sequence[str], mode: str, rounds: int) -> Iterator[Result]:
+    """The sides run together, and take turns."""
+    model, ours, rival, targets, _ = contest
+    with contextlib.ExitStack() as stack:
+        starts = {side: server(model, side, mode) for side in (*ours, rival) if side != LLAMA}
+        with ThreadPoolExecutor(len(starts)) as threads:
+            urls = dict(zip(starts, threads.map(stack.enter_context, starts.values()), strict=True))
+        sides: dict[str, Generate] = {s: functools.partial(complete, u) for s, u in urls.items()}
+        if rival == LLAMA:
+            sides[LLAMA] = stack.enter_context(llama(model))
+        rates = {load: speeds(sides, load, rounds) for load in loads}
+        for side in ours:
+            work = f"{model} {side}"
+            for load, target in zip(LOADS, targets, strict=True):
+                if rate := rates.get(load):
+                    yield Result(work, load, rival, "tokens/s", rate[side], rate[rival], target)
+            if rate := rates.get("1 client"):
+                time.sleep(REST_SECONDS)
+                step, parts = 1 / rate[side], step_seconds(urls[side])
+                for part, seconds in (parts | {"the rest": step - sum(parts.values())}).items():
+                    yield Result(work, part, "a whole step", "ms", 1e3 * seconds, 1e3 * step)
+            if rival == BF16:
+                dense = sum(
+                    math.prod(h.shape) for h in Checkpoint(MODELS[model]).headers().values()
                 )
-            sides: dict[str, Generate] = {
-                s: functools.partial(complete, u) for s, u in urls.items()
-            }
-            resident = weight_bytes(urls[ours]) / 2**20
-            if rival == LLAMA:
-                sides[LLAMA] = stack.enter_context(llama(model))
-            for load in loads:
-                for side, speed in speeds(sides, load, rounds).items():
-                    print(f"{model}, {mode}, {load}: {side}: {speed:.2f} tokens/s", file=sys.stderr)
-                    best[side, load] = max(best[side, load], speed)
-            if rival == LLAMA:
-                best[ours, "alone"] = max(best[ours, "alone"], 1 / matmul_seconds(urls[ours]))
-    work = f"{model} {ours}"
-    for load, target in zip(LOADS, targets, strict=True):
-        if load in loads:
-            yield Result(work, load, rival, "tokens/s", best[ours, load], best[rival, load], target)
-    if rival == BF16:
-        dense = sum(math.prod(h.shape) for h in Checkpoint(MODELS[model]).headers().values())
-        yield Result(work, "resident weights", "BF16", "MiB", resident, dense / 2**19)
-    if rival == LLAMA and "1 client" in loads:
-        alone, theirs = best[ours, "alone"], best[rival, "1 client"]
-        yield Result(f"{work}, matmuls alone", "1 client", rival, "tokens/s", alone, theirs)
+                resident = weight_bytes(urls[side]) / 2**20
+                yield Result(work, "resident weights", "BF16", "MiB", resident, dense / 2**19)
 
 
 def results(
-    models: Sequence[str] = tuple(PAIRS),
-    rivals: Sequence[str] = tuple(RIVALS),
+    models: Sequence[str] = (),
+    rivals: Sequence[str] = (),
     loads: Sequence[str] = tuple(LOADS),
-    modes: Sequence[str] = tuple(MODES),
-    rounds: int = 5,
+    mode: str = "compiled",
+    rounds: int = 3,
 ) -> Iterator[Result]:
     torch.manual_seed(0)
     FOLDER.mkdir(parents=True, exist_ok=True)
-    for rival, why in absent_rivals().items():
-        print(f"Left out: {rival}; {why}", file=sys.stderr)
-    present = {RIVALS[name] for name in rivals} - absent_rivals().keys()
-    for model in models:
-        for pair in PAIRS[model]:
-            if pair[1] in present:
-                yield from measure(model, pair, loads, modes, rounds)
+    absent, named = absent_rivals(), [RIVALS[name] for name in rivals or RIVALS]
+    for contest in CONTESTS:
+        asked = contest.model in (models or MODELS) and contest.rival in named
+        if not asked or not (models or rivals or contest.usual):
+            continue
+        if contest.rival in absent:
+            print(f"Left out: {contest.rival}; {absent[contest.rival]}", file=sys.stderr)
+        else:
+            yield from measure(contest, loads, mode, rounds)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=PAIRS, default=list(PAIRS))
-    parser.add_argument("--rivals", nargs="+", choices=RIVALS, default=list(RIVALS))
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=[])
+    parser.add_argument("--rivals", nargs="+", choices=RIVALS, default=[])
     parser.add_argument("--loads", nargs="+", choices=LOADS, default=list(LOADS))
-    parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES))
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--mode", choices=MODES, default="compiled")
+    parser.add_argument("--rounds", type=int, default=3)
     measured = results(**vars(parser.parse_args()))
     print(describe(torch.device("cpu")), table(measured), sep="\n\n")

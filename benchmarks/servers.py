@@ -9,12 +9,13 @@ from vllm_ext_ascend.cli.serve import other_plugins
 
 # A vLLM worker spins for a second after its last step, and would take a core from the next side.
 REST_SECONDS = 1.25
+VLLM_SERVE = (sys.executable, "-m", "vllm.entrypoints.cli.main", "serve")
 
 
 def stock_command(model: str) -> tuple[list[str | Path], dict[str, str]]:
     """Return the command and the environment of a vLLM without this plugin."""
     env = PROBE_ENV | {"VLLM_PLUGINS": ",".join(other_plugins())}
-    return [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model], env
+    return [*VLLM_SERVE, model], env
 
 
 def server_options() -> list[str]:

@@ -67,7 +67,7 @@ def through_vllm(dense: Path, published: Path, device: torch.device) -> Iterator
     template = dense / "embedding_chat_template.jinja"
     stock, env = stock_command(str(dense))
     stock += ["--runner", "pooling", "--chat-template", str(template)]
-    options = [*server_options(), "--max-num-batched-tokens", "1024"]
+    options = [*server_options(), "--max-num-batched-tokens", "512"]
     with contextlib.ExitStack() as servers:
         log = dense.with_name("log")
         urls = [
@@ -82,7 +82,7 @@ def through_vllm(dense: Path, published: Path, device: torch.device) -> Iterator
             theirs, ours = race(calls, device, rounds=3, rest_seconds=REST_SECONDS).values()
             times.append(ours)
             rates = [f"{batch / ours:.2f}", f"{batch / theirs:.2f}"]
-            yield [f"vLLM: texts/s, batch of {batch}", *rates, *at_least(theirs / ours, 1)]
+            yield [f"vLLM: texts/s, batch of {batch}", *rates, *at_least(theirs / ours, 2.5)]
         yield growth("vLLM: seconds", times[1], times[0])
 
 

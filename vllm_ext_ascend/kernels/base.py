@@ -48,6 +48,8 @@ class Kernel(ABC):
     rotates: ClassVar[bool] = False
     # Relative error that its method adds to that of rounding to the dtype.
     slack: ClassVar[float] = 0.0
+    # Whether a compiled model uses `call_operator`, in place of `apply` behind an opaque operator.
+    has_operator = False
 
     def __init__(self, matmul: Matmul, device: torch.device) -> None:
         self.matmul, self.device = matmul, device
@@ -73,6 +75,12 @@ class Kernel(ABC):
     @abstractmethod
     def apply(self, x: torch.Tensor, operands: Operands, bias: torch.Tensor | None) -> torch.Tensor:
         """Return `x @ W.T + bias`. `x` is a contiguous, non-empty matrix; `bias` has its dtype."""
+
+    def call_operator(
+        self, x: torch.Tensor, operands: Operands, bias: torch.Tensor | None
+    ) -> torch.Tensor:
+        """Return `x @ W.T + bias` as a matrix, by an operator of its own that runs no Python."""
+        raise NotImplementedError
 
     def apply_experts(self, x: torch.Tensor, ids: torch.Tensor, stacked: Operands) -> torch.Tensor:
         """Return (tokens, picks, rows): each token's input times each expert that `ids` picks.

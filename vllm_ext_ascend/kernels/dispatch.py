@@ -10,9 +10,12 @@ def matmul(
     kernel: Kernel, x: torch.Tensor, operands: Operands, bias: torch.Tensor | None = None
 ) -> torch.Tensor:
     """Return `x @ W.T + bias`, for the operands that a selected kernel made of W."""
-    if torch.compiler.is_compiling():
-        return _operator(x, list(operands), bias, kernel.key, kernel.matmul.rows)
-    return run(kernel, x, operands, bias)
+    if not torch.compiler.is_compiling():
+        return run(kernel, x, operands, bias)
+    taken = kernel.matmul
+    if kernel.has_operator and (x.dtype, x.shape[-1]) == (taken.dtype, taken.columns):
+        return kernel.call_operator(x, operands, bias).view(*x.shape[:-1], taken.rows)
+    return _operator(x, list(operands), bias, kernel.key, taken.rows)
 
 
 def matmul_experts(

@@ -10,6 +10,7 @@ from vllm.model_executor.layers.linear import LinearBase
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.files.loading import RESTORE
 from vllm_ext_ascend.layers.config import ExtAscendConfig
+from vllm_ext_ascend.layers.cpu import take_dense_heads
 from vllm_ext_ascend.layers.embedding import QuantizedEmbeddingMethod, compress_embeddings
 from vllm_ext_ascend.layers.experts.method import LoadsExpertWeights
 from vllm_ext_ascend.layers.feed import Feed
@@ -27,6 +28,8 @@ def prepare(model: nn.Module, config: ExtAscendConfig, model_config: ModelConfig
         for hf_config in (model_config.hf_config, model_config.hf_text_config)
     )
     compress_embeddings(model, config, tied and model_config.runner_type != "pooling")
+    if config.options.device == "cpu":
+        take_dense_heads(model)
     if config.options.on_ascend:
         for module in model.modules():
             _keep_latent_attention_unfused(getattr(module, "impl", None))

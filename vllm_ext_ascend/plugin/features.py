@@ -257,6 +257,18 @@ FEATURES = [
         lambda c: uses.delta_net(c) and uses.device("npu"),
         optional=True,  # vllm-ascend then stops at a dtype that it cannot take.
     ),
+    Feature(
+        "A faster convolution for a quantized model's gated delta net",
+        [
+            Hook(
+                "vllm.model_executor.layers.mamba.ops.cpu.causal_conv1d:causal_conv1d_fn_cpu",
+                "layers.cpu:convolve",
+                "On a CPU with no BF16 instructions, torch convolves BF16 one channel at a time.",
+            )
+        ],
+        lambda c: uses.delta_net(c) and uses.device("cpu") and COMPRESSED_WEIGHTS.used(c),
+        optional=True,
+    ),
     # Without these, stock vLLM gives wrong answers, so a model that needs one is refused.
     Feature(
         "The fix for a gated delta net's first state",

@@ -14,8 +14,9 @@ import torch
 from tests.kernels import cases
 from tests.kernels.cases import CPU, E2M1, rotation, using
 from vllm_ext_ascend.kernels import selection
-from vllm_ext_ascend.kernels.base import FLOATS, Matmul
+from vllm_ext_ascend.kernels.base import FLOATS, HALVES, Matmul
 from vllm_ext_ascend.kernels.cpu.build import FLAGS, NATIVE, SOURCES
+from vllm_ext_ascend.kernels.cpu.dense import DENSE
 from vllm_ext_ascend.kernels.cpu.kernel import CpuKernel
 from vllm_ext_ascend.kernels.cpu.library import NativeMatmul, Variant, load
 from vllm_ext_ascend.weights.scheme import FP8, GROUPS, ROTATIONS, Inputs, Scheme
@@ -83,6 +84,8 @@ def products(library, scheme, x, operands, bias=None, place=lambda tensor: tenso
     matmul = Matmul(replace(scheme, inputs=Inputs.INT8), *shape, x.dtype, operands[1].dtype)
     x, operands = place(x), list(map(place, operands))
     for in_strips in (False, True):
+        if in_strips and scheme is DENSE:
+            return
         native = NativeMatmul(library, matmul, in_strips)
         held = list(map(place, native.lay_out(operands))) if in_strips else operands
         # The others make strips of a stored weight, all in the same way.
@@ -122,6 +125,14 @@ def test_more_tokens_than_one_job_takes(library, scheme):
     x = torch.randn(530, 48).bfloat16()
     for variant, result in products(library, scheme, x, operands):
         assert_close(result, x, matrix, 0, variant)
+
+
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+def test_dense_weights(library, dtype):
+    torch.manual_seed(0)
+    weight, x = torch.randn(70, 133).to(dtype), torch.randn(5, 133).to(dtype)
+    for variant, result in products(library, DENSE, x, [weight, torch.ones(70, 1)]):
+        assert_close(result, x, weight.double(), 0, variant)
 
 
 def test_each_target_has_the_variants_of_its_instructions(library, request):

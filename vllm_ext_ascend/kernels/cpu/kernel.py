@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from vllm_ext_ascend.kernels.base import FLOATS, Kernel, Matmul, Operands
-from vllm_ext_ascend.kernels.cpu import tuning
+from vllm_ext_ascend.kernels.cpu import torch_operator, tuning
 from vllm_ext_ascend.kernels.cpu.library import Library, NativeMatmul, Variant, load
 from vllm_ext_ascend.weights.scheme import BITS, GROUPS, ROTATIONS
 from vllm_ext_ascend.weights.weight import QuantizedWeight
@@ -70,6 +70,20 @@ class CpuKernel(CpuRowsKernel):
 
     name = "cpu"
     repacks = True
+
+    def __init__(
+        self, matmul: Matmul, device: torch.device, library: Library | None = None
+    ) -> None:
+        super().__init__(matmul, device, library)
+        # A cached graph may call the operator even if this start has timed another choice.
+        self._number = torch_operator.register(self.key, self._native, self.choice.native)
+        self.has_operator = self._number is not None and Variant.EXPANDED not in self.choice.best
+
+    def call_operator(
+        self, x: torch.Tensor, operands: Operands, bias: torch.Tensor | None
+    ) -> torch.Tensor:
+        assert self._number is not None
+        return torch_operator.call(self._number, x, operands, bias)
 
     def prepare(self, weight: QuantizedWeight) -> Operands:
         return self._native.lay_out(super().prepare(weight))

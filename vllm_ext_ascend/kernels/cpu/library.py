@@ -56,6 +56,9 @@ class Library:
         self.expand = _declare(native.expand, c_char_p, c_int64, c_int64, c_void_p, *tail)
         self.lay_out = _declare(native.lay_out, c_char_p, c_int64, *[c_void_p] * 3, *tail)
         self.rotate = _declare(native.rotate, *head, c_int)
+        self.add_kernel = _declare(native.add_kernel, c_int64, c_char_p, c_int, c_char_p, c_int64)
+        self.set_torch_functions = native.set_torch_functions
+        self.call_operator = native.call_operator
         self._set_threads = native.set_threads
 
     @contextlib.contextmanager
@@ -84,7 +87,7 @@ class NativeMatmul:
         self.library, self.rows, self.columns = library, matmul.rows, matmul.columns
         self.dtype, self._scheme = matmul.dtype, matmul.scheme
         scheme = matmul.scheme
-        self._layout = struct.pack(  # `Layout` in job.h.
+        self.layout = struct.pack(  # `Layout` in job.h.
             "9q",
             2 * scheme.floating + scheme.bits // 8,
             *(matmul.rows, matmul.columns, scheme.groups(matmul.columns)),
@@ -94,7 +97,7 @@ class NativeMatmul:
         self.variants = [
             variant
             for variant in Variant
-            if (variant is Variant.EXPANDED or library.has_variant(self._layout, variant))
+            if (variant is Variant.EXPANDED or library.has_variant(self.layout, variant))
             and not (variant.rounds_inputs and scheme.inputs is Inputs.FLOAT)
         ]
 
@@ -110,7 +113,7 @@ class NativeMatmul:
             for tensor, width in zip(stored, widths, strict=False)
         ]
         library.lay_out(
-            *(self._layout, math.prod(outer), *_addresses(laid)),
+            *(self.layout, math.prod(outer), *_addresses(laid)),
             *(torch.get_num_threads(), *_addresses(stored)),
         )
         return laid
@@ -126,7 +129,7 @@ class NativeMatmul:
             bias = bias.contiguous()
         # Spelt out, since a model calls this a hundred times for each token.
         status = self.library.multiply(
-            self._layout,
+            self.layout,
             x.data_ptr(),
             out.data_ptr(),
             tokens,
@@ -148,7 +151,7 @@ class NativeMatmul:
         tokens, picks = ids.shape
         out = x.new_empty(tokens, picks, self.rows)
         status = self.library.multiply_experts(
-            *(self._layout, x.data_ptr(), out.data_ptr(), tokens * picks, ids.data_ptr()),
+            *(self.layout, x.data_ptr(), out.data_ptr(), tokens * picks, ids.data_ptr()),
             *(picks if x.ndim == 2 else 1, stacked[0].shape[0], variants, len(variants) - 1),
             *(torch.get_num_threads(), *_addresses(stacked)),
         )
@@ -162,12 +165,12 @@ class NativeMatmul:
         library, threads = self.library, torch.get_num_threads()
         if self._scheme.rotation:
             plain, x = x, torch.empty_like(x)
-            library.rotate(self._layout, plain.data_ptr(), x.data_ptr(), len(x), threads)
+            library.rotate(self.layout, plain.data_ptr(), x.data_ptr(), len(x), threads)
         step = max(_EXPANDED_WEIGHTS // self.columns // library.strip_rows, 1) * library.strip_rows
         for start in range(0, self.rows, step):
             block, count = slice(start, start + step), min(step, self.rows - start)
             dense = x.new_empty(self.columns, count + -count % library.strip_rows)
-            head = self._layout, start, dense.shape[1], dense.data_ptr(), threads
+            head = self.layout, start, dense.shape[1], dense.data_ptr(), threads
             if status := library.expand(*head, *_addresses(operands)):
                 raise _error(status)
             dense = dense[:, :count]

@@ -212,6 +212,12 @@ struct Fp8 : ByteCodes {
 #endif
 };
 
+// Saves the sorting, so lane i gets codes 2i and 2i + 1 of each half of a vector. That does for a
+// row whose vectors each lie within one group.
+struct UnsortedFp8 : Fp8 {
+  static INLINE void floats(Words w, Floats (&to)[4]) { sorted_floats(w, to); }
+};
+
 // Dense weights, which torch multiplies slowly on a CPU that has no instructions for their dtype.
 template <Dtype dtype>
 struct Dense {

@@ -100,6 +100,8 @@ struct Direct {
             }
           }
         }
+        // Or the compiler would work these out anew after each block.
+        asm("" : "+r"(x), "+r"(codes), "+r"(ahead.next));
       } while (x < end);
       Sums scales, dots[Tokens];
       UNROLL for (int t = 0; t < Tokens; ++t) {

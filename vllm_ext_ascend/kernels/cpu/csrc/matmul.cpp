@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "direct.h"
+#include "operator.h"
 #include "pages.h"
 #include "panel.h"
 #include "rotation.h"
@@ -35,6 +36,9 @@ constexpr int64_t kSerialProducts = 1 << 17, kSerialElements = 1 << 15;
 template <class Codes>
 const Method* find(const Layout& w, int variant) {
   [[maybe_unused]] constexpr bool integers = Codes::kBias, fp8 = std::is_same_v<Codes, Fp8>;
+  if constexpr (kSorted<Codes>)
+    if (variant == kStreamFp32 && !w.in_strips && 1ll << w.group_shift() >= kVector)
+      return &Stream<UnsortedFp8, Fp32Math>::kMethod;
   if (variant == kStreamFp32 && !w.in_strips) return &Stream<Codes, Fp32Math>::kMethod;
   if (variant == kPanelFp32) return &Panels<Codes, FloatTiles<Fp32Math>>::kMethod;
   if constexpr (Codes::kCodes > 2) {
@@ -220,6 +224,8 @@ void expand_strip(const Weight w, const Strip strip, char* out, int64_t stride) 
   strip.decode<Codes>(w, 0, padded_columns(w), write);
 }
 
+Operator torch_operator;
+
 }  // namespace
 
 #pragma GCC visibility push(default)
@@ -317,6 +323,18 @@ void lay_out(const Layout* layout, int64_t matrices, char* to_codes, char* to_sc
   for (int64_t i = 0; i < matrices * strips; ++i)
     lay_strip(matrix(first, i / strips), i % strips * kStripRows, to_codes + i * bytes.codes,
               to_scales + i * bytes.scales, to_zeros + i * bytes.zeros);
+}
+
+void set_torch_functions(const TorchFunctions* functions) { torch_operator.torch = *functions; }
+
+void add_kernel(int64_t number, const Layout* layout, int32_t dtype, const char* variants,
+                int64_t count) {
+  const std::lock_guard<std::mutex> lock(torch_operator.mutex);
+  torch_operator.kernels.insert({number, {*layout, dtype, std::string(variants, count)}});
+}
+
+void call_operator(uint64_t* stack, uint64_t arguments, uint64_t) {
+  torch_operator.call(stack, arguments, multiply);
 }
 }
 #pragma GCC visibility pop

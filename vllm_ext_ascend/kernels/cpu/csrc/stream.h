@@ -27,7 +27,8 @@ struct Stream {
       Floats x[kCodes], sum = {};
       UNROLL for (int j = 0; j < kCodes; ++j)
         x[j] = load_floats(job.tokens[token].x, w.dtype, start + j * kLanes, w.columns);
-      deal(x);
+      if constexpr (std::is_same_v<Codes, UnsortedFp8>) deal<2>(x), deal<2>(x + 2);
+      else deal<kCodes>(x);
       UNROLL for (int j = 0; j < kCodes; ++j) sum += x[j];
       to->offset = sum * (-1 / Codes::kUnit);
       UNROLL for (int j = 0; j < kParts; ++j) {
@@ -55,15 +56,16 @@ struct Stream {
 
  private:
   // Deals consecutive elements out, so that vector j has element j of each word.
-  static INLINE void deal(Floats (&x)[kCodes]) {
+  template <int Count>
+  static INLINE void deal(Floats* x) {
     const Ints even = lane_numbers() * 2 & (kLanes - 1), lower = lane_numbers() < kLanes / 2;
-    UNROLL for (int round = 1; round < kCodes; round *= 2) {
-      Floats dealt[kCodes];
-      UNROLL for (int j = 0; j < kCodes; ++j) {
-        const int from = 2 * j % kCodes, odd = 2 * j / kCodes;
+    UNROLL for (int round = 1; round < Count; round *= 2) {
+      Floats dealt[Count];
+      UNROLL for (int j = 0; j < Count; ++j) {
+        const int from = 2 * j % Count, odd = 2 * j / Count;
         dealt[j] = lower ? permute(x[from], even + odd) : permute(x[from + 1], even + odd);
       }
-      UNROLL for (int j = 0; j < kCodes; ++j) x[j] = dealt[j];
+      UNROLL for (int j = 0; j < Count; ++j) x[j] = dealt[j];
     }
   }
 

@@ -75,7 +75,8 @@ def steps_of(folder: Path, layers: str) -> dict[str, Callable[[], object]]:
         processor._apply_head = head
         return step()
 
-    steps = {f"{layers}: {FULL}": functools.partial(with_head, processor._apply_head)}
+    steps: dict[str, Callable[[], object]] = {}
+    steps[f"{layers}: {FULL}"] = functools.partial(with_head, processor._apply_head)
     for label, asked in HEADS.items():
         install(proposer.model, asked, torch.bfloat16, default_device())
         steps[f"{layers}: {label}"] = functools.partial(with_head, processor._apply_head)

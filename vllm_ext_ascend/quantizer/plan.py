@@ -47,8 +47,10 @@ _FP8 = re.compile("self_attn|linear_attn|down_proj")
 # The delta net's gates: a few rows, which stock kernels refuse.
 _GATES = re.compile(r"\.(in_proj_(a|b|ba)|linear_attn\.[ab]_proj)$")
 # Tensor parallelism divides the columns of these.
-_ROW_PARALLEL = (*DOWN, "o_proj", "out_proj", "dense", "dense_4h_to_h", "fc2", "fc_out", "c_proj")
-_ROW_PARALLEL += ("output_linear", "o_b_proj", "wo", "wo_b")
+_ROW_PARALLEL = (
+    *(*DOWN, "o_proj", "out_proj", "dense", "dense_4h_to_h", "fc2", "fc_out", "c_proj"),
+    *("output_linear", "o_b_proj", "wo", "wo_b"),
+)
 _TOWER = re.compile(r"(^|\.)\w*(vision|visual|audio|projector)\w*\.")
 
 

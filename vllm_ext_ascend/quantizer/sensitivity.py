@@ -116,7 +116,9 @@ class _Backward:
     @torch.no_grad()
     def _judge(self, parts: Mapping[Matrix, Held], parameter: torch.Tensor) -> None:
         gradient, parameter.grad = parameter.grad, None
-        for matrix, held in parts.items() if gradient is not None else ():
+        if gradient is None:
+            return
+        for matrix, held in parts.items():
             weight = held.part_of(parameter).float()
             information = held.part_of(gradient).float().square()
             left = 1 if matrix.is_table else 1 - _CALIBRATION_GAIN

@@ -53,8 +53,8 @@ class Source:
         # Loose tensors whose config names no model have no whole to be measured against.
         if self.config.keys() & {"model_type", "architectures"}:
             counts = (self.text.get(key) for key in _EXPERT_COUNTS)
-            declared = next((count for count in counts if isinstance(count, int)), 0)
-            check_experts(self.matrices, self.family, declared)
+            experts = next((count for count in counts if isinstance(count, int)), 0)
+            check_experts(self.matrices, self.family, experts)
             if self.family is None:
                 self._check_layers()
         self.matrices_in: dict[str, list[Matrix]] = defaultdict(list)

@@ -19,7 +19,9 @@ def bytes_for_each_weight(worker):
         for kind in ("qkv_proj", "routed_experts"):
             for layer in (layer for name, layer in layers.items() if name.endswith(kind)):
                 held = sum(t.nbytes for t in (*layer.parameters(), *layer.buffers()))
-                if isinstance(layer, LinearBase):
+                if isinstance(layer, LinearBase) and not held:  # oneDNN holds a dense weight.
+                    sizes[kind] = layer.params_dtype.itemsize
+                elif isinstance(layer, LinearBase):
                     sizes[kind] = held / (layer.input_size * layer.output_size)
                 else:
                     moe = layer.moe_config

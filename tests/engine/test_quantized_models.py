@@ -1,5 +1,6 @@
 """fp8_int4 through the engine, against Transformers on the decoded weights."""
 
+import math
 import shutil
 
 import pytest
@@ -41,7 +42,7 @@ def test_logits_are_right_and_weights_stay_compressed(tiny, name, dtype):
     assert_right(logits, folder, dtype)
     stored = oracle.stored_tensors(folder)
     codes = sum(tensor.numel() for tensor in stored.values() if tensor.element_size() == 1)
-    held = sum(shape[0] * shape[1] for kind, shape in tensors.values() if kind == "torch.uint8")
+    held = sum(math.prod(shape) for kind, shape in tensors.values() if kind == "torch.uint8")
     padding = (320 - models.VOCAB) * 128
     assert held == codes + padding
     compressed = {key.rpartition(".")[0] for key in tensors if key.endswith("weight_scale")}
@@ -56,7 +57,8 @@ def test_tensor_parallel(tiny):
     assert_right(logits, folder)
     for tensors in ranks:
         assert tensors["model.embed_tokens.weight"] == ("torch.uint8", (160, 128))
-        assert tensors["model.layers.0.mlp.gate_up_proj.weight"] == ("torch.uint8", (192, 64))
+        kind, shape = tensors["model.layers.0.mlp.gate_up_proj.weight"]
+        assert (kind, math.prod(shape)) == ("torch.uint8", 192 * 64)
 
 
 def test_two_compiled_starts_on_one_cache(tiny, tmp_path):

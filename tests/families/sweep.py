@@ -98,6 +98,8 @@ def _serve(folder, env, **options):
 def _logits(folder, env, options):
     os.environ.update(env)
     gc.collect = lambda *_: 0  # It would take half of this process's short life.
+    if options["dtype"] == "float32":  # Else vLLM packs convolutions for a kernel that lacks it.
+        torch.cpu._is_avx512_bf16_supported = lambda: False
     job = functools.partial(next_logits, prompts=_PROMPT)
     try:
         return with_engine(job, folder, skip_tokenizer_init=True, **_SMALL, **options).numpy(), ""

@@ -1,6 +1,7 @@
 """Both models with int4 or int8 routed experts, and a drafter that is quantized too."""
 
 import shutil
+from dataclasses import replace
 
 import pytest
 
@@ -47,5 +48,6 @@ def test_w4a8_keeps_its_drafter(checkpoint, tmp_path):
     twin = shutil.copytree(dense, tmp_path / "twin")
     models.edit_tensors(twin, lambda tensors: tensors.update(decoded(folder)))
     outcome, tensors = checks.run(generate_and_list_tensors, folder, drafts=2, dtype="float32")
-    checks.assert_right_draft(outcome.draft, Reference(twin))
+    # With VNNI the kernels round their inputs to int8, which the reference does not.
+    checks.assert_right_draft(replace(outcome.draft, tolerance=1e-3), Reference(twin))
     assert any("experts" in key and "uint8" in dtype for key, (dtype, _) in tensors.items())

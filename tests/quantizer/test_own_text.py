@@ -12,6 +12,7 @@ from vllm_ext_ascend.quantizer.recipe import Calibration
 from vllm_ext_ascend.quantizer.source import Source
 
 FEW = ("--calibration-tokens", 64)
+OPENING = 32  # Tokens at a window's start that the model may not have chosen.
 
 
 def test_the_text_is_the_models_own_and_varied(dense):
@@ -27,8 +28,8 @@ def test_the_text_is_the_models_own_and_varied(dense):
     ids = torch.tensor(
         [window for window, text in zip(windows, texts, strict=True) if "<|" not in text]
     )
-    predicted = load(folder)(ids).logits[:, 16:-1, : len(tokenizer)].log_softmax(-1)
-    surprise = -predicted.gather(2, ids[:, 17:, None]).mean()
+    predicted = load(folder)(ids).logits[:, OPENING:-1, : len(tokenizer)].log_softmax(-1)
+    surprise = -predicted.gather(2, ids[:, OPENING + 1 :, None]).mean()
     entropy, at_random = -(predicted.exp() * predicted).sum(-1).mean(), -predicted.mean()
     assert abs(surprise - entropy) < 0.1 * (at_random - entropy)
 

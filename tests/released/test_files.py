@@ -33,8 +33,9 @@ def test_checkpoint(quantized):
     torch.testing.assert_close(logits, torch.tensor(ANSWERS["logits"]), atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize(("scheme", "error"), [("w4a16", 1e-3), ("w8a16", 1e-3), ("w8a8", 0.02)])
+@pytest.mark.parametrize(("scheme", "error"), [("w4a16", 1e-3), ("w8a16", 1e-3), ("w8a8", 0.06)])
 def test_compressed_tensors(scheme, error):
+    """The release's `w8a8` ran on exact inputs. A CPU with VNNI rounds them, in either release."""
     folder = RELEASED / "compressed"
     released = torch.tensor(json.loads((folder / "logits.json").read_text())[scheme])
     logits = run_engine(next_logits, folder / scheme, ANSWERS["prompts"], quantization="ext_ascend")

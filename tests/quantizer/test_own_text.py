@@ -12,7 +12,7 @@ from vllm_ext_ascend.quantizer.recipe import Calibration
 from vllm_ext_ascend.quantizer.source import Source
 
 FEW = ("--calibration-tokens", 64)
-OPENING = 32  # Tokens at a window's start that the model may not have chosen.
+OPENING = 32  # Tokens at a passage's start that the model may not have chosen.
 
 
 def test_the_text_is_the_models_own_and_varied(dense):
@@ -28,8 +28,12 @@ def test_the_text_is_the_models_own_and_varied(dense):
     ids = torch.tensor(
         [window for window, text in zip(windows, texts, strict=True) if "<|" not in text]
     )
-    predicted = load(folder)(ids).logits[:, OPENING:-1, : len(tokenizer)].log_softmax(-1)
-    surprise = -predicted.gather(2, ids[:, OPENING + 1 :, None]).mean()
+    (newline,) = tokenizer.encode("\n", add_special_tokens=False)
+    chosen = (ids.unfold(1, OPENING + 1, 1) != newline).all(-1)  # A passage follows a blank line.
+    assert chosen.sum() > 200
+    predicted = load(folder)(ids).logits[:, OPENING - 1 : -1, : len(tokenizer)][chosen]
+    predicted = predicted.log_softmax(-1)
+    surprise = -predicted.gather(1, ids[:, OPENING:][chosen][:, None]).mean()
     entropy, at_random = -(predicted.exp() * predicted).sum(-1).mean(), -predicted.mean()
     assert abs(surprise - entropy) < 0.1 * (at_random - entropy)
 

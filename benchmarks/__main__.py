@@ -16,7 +16,7 @@ def main() -> None:
     device = default_device()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="modules of benchmarks/")
-    names = parser.parse_args().names or ["head", *TABLED[: 2 if device.type == "cpu" else 1]]
+    names = parser.parse_args().names or ["head", *(TABLED if device.type == "cpu" else TABLED[:1])]
     results: list[Result] = []
     for name in names:
         if name in TABLED:

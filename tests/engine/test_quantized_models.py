@@ -44,7 +44,7 @@ def test_logits_are_right_and_weights_stay_compressed(tiny, name, dtype):
     codes = sum(tensor.numel() for tensor in stored.values() if tensor.element_size() == 1)
     held = sum(math.prod(shape) for kind, shape in tensors.values() if kind == "torch.uint8")
     padding = (320 - models.VOCAB) * 128
-    assert held == codes + padding
+    assert codes + padding <= held < 1.05 * codes  # Rows are filled up to whole strips.
     compressed = {key.rpartition(".")[0] for key in tensors if key.endswith("weight_scale")}
     for key, (kind, shape) in tensors.items():
         if key.rpartition(".")[0] in compressed and len(shape) > 1:

@@ -129,7 +129,7 @@ def _write(
     if not report.calibration and recipe.scheme != _DEFAULT:
         yield (
             f"Uncalibrated {recipe.scheme} can change a model's answers, a small model's above "
-            "all. --calibrate CORPUS lessens that."
+            "all. --calibrate lessens that."
         )
     command = ["vllm-ext-ascend", "compare", arguments.model, str(arguments.output), "CORPUS"]
     command += ["--revision", arguments.revision] if arguments.revision else []

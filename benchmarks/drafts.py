@@ -93,12 +93,17 @@ def waves_of(*clients: int) -> list[list[str]]:
 
 
 def loads() -> dict[str, tuple[list[list[str]], Sequence[int]]]:
-    """Each has its waves of questions, and the fixed lengths that could be the best for it."""
+    """Each has its waves of questions, and the fixed lengths that could be the best for it.
+
+    A batch size's first wave pays for its first trials, so it stands apart.
+    """
     alone = {f"1 client, {topic}": [[q] for q in asked] for topic, asked in QUESTIONS.items()}
     return {
         **{name: (waves, (3, 5)) for name, waves in alone.items()},
-        "4 clients": (waves_of(4), (1, 2, 3)),
-        "16 clients": (waves_of(16), (1, 2)),
+        "4 clients, first wave": (waves_of(4), (2,)),
+        "4 clients": (waves_of(4, 4, 4, 4), (1, 2, 3)),
+        "16 clients, first wave": (waves_of(16), (1,)),
+        "16 clients": (waves_of(16, 16, 16), (1,)),
         "32 clients": (waves_of(32), (1,)),
         f"{', '.join(map(str, CHANGING))} clients in turn": (waves_of(*CHANGING), (1, 2)),
     }

@@ -10,7 +10,7 @@ import os
 import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from benchmarks import offline  # isort: skip
 
@@ -25,6 +25,13 @@ NONE, AUTO, LONGEST = "No drafts", "auto", 5
 # A chat question, a code question, a Chinese one, and so on.
 MIXED = [question for three in zip(*QUESTIONS.values(), strict=True) for question in three]
 CHANGING = (1, 16, 1, 4)
+
+
+class Turn(NamedTuple):
+    """Each client asks the next of the questions as soon as it has its answer."""
+
+    clients: int
+    questions: Sequence[str]
 
 
 class Fixed(Policy):
@@ -54,26 +61,27 @@ class Rivals:
         self.drafts = self.drafting.llm_engine.engine_core.engine_core.ext_ascend_drafts
         self.policy = self.drafts.policy
         for rival in (NONE, *range(LONGEST + 1)):  # Kernels tune themselves at their first use.
-            self.seconds(rival, MIXED[:1], 4)
+            self.seconds(rival, Turn(1, MIXED[:1]), 4)
 
-    def seconds(self, rival: str | int, questions: Sequence[str], tokens: int) -> float:
-        """Return the time for whole answers to questions that arrive together."""
+    def seconds(self, rival: str | int, turn: Turn, tokens: int) -> float:
         self.drafts.policy = Fixed(rival) if isinstance(rival, int) else self.policy
+        llm = self.plain if rival == NONE else self.drafting
+        llm.llm_engine.engine_core.engine_core.scheduler.max_num_running_reqs = turn.clients
         system = {"role": "system", "content": "Be helpful."}
-        chats = [[system, {"role": "user", "content": question}] for question in questions]
+        chats = [[system, {"role": "user", "content": question}] for question in turn.questions]
         params = SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True)
         start = time.perf_counter()
-        (self.plain if rival == NONE else self.drafting).chat(chats, params, use_tqdm=False)
+        llm.chat(chats, params, use_tqdm=False)
         return time.perf_counter() - start
 
     def race(
-        self, rivals: Sequence[str | int], waves: Iterable[Sequence[str]], tokens: int
+        self, rivals: Sequence[str | int], turns: Iterable[Turn], tokens: int
     ) -> dict[str | int, float]:
-        """Return each rival's tokens a second, prompts included."""
+        """Return each rival's tokens a second in whole answers, prompts included."""
         seconds, made = Counter[Any](), 0
-        for wave in waves:
-            made += len(wave) * tokens
-            seconds.update({rival: self.seconds(rival, wave, tokens) for rival in rivals})
+        for turn in turns:
+            made += len(turn.questions) * tokens
+            seconds.update({rival: self.seconds(rival, turn, tokens) for rival in rivals})
         return {rival: made / seconds[rival] for rival in rivals}
 
     @torch.inference_mode()
@@ -87,25 +95,25 @@ class Rivals:
         self.policy = Policy(LONGEST)
 
 
-def waves_of(*clients: int) -> list[list[str]]:
+def turns_of(*clients: int, each: int = 1) -> list[Turn]:
     questions = itertools.cycle(MIXED)
-    return [list(itertools.islice(questions, count)) for count in clients]
+    return [Turn(count, list(itertools.islice(questions, each * count))) for count in clients]
 
 
-def loads() -> dict[str, tuple[list[list[str]], Sequence[int]]]:
-    """Each has its waves of questions, and the fixed lengths that could be the best for it.
+def loads() -> dict[str, tuple[list[Turn], Sequence[int]]]:
+    """Each has its turns, and the fixed lengths that could be the best for it.
 
-    A batch size's first wave pays for its first trials, so it stands apart.
+    A batch size's first burst pays for its first trials, so it stands apart.
     """
-    alone = {f"1 client, {topic}": [[q] for q in asked] for topic, asked in QUESTIONS.items()}
+    alone = {f"1 client, {topic}": [Turn(1, [q]) for q in qs] for topic, qs in QUESTIONS.items()}
     return {
-        **{name: (waves, (3, 5)) for name, waves in alone.items()},
-        "4 clients, first wave": (waves_of(4), (2,)),
-        "4 clients": (waves_of(4, 4, 4, 4), (1, 2, 3)),
-        "16 clients, first wave": (waves_of(16), (1,)),
-        "16 clients": (waves_of(16, 16, 16), (1,)),
-        "32 clients": (waves_of(32), (1,)),
-        f"{', '.join(map(str, CHANGING))} clients in turn": (waves_of(*CHANGING), (1, 2)),
+        **{name: (turns, (3, 5)) for name, turns in alone.items()},
+        "The first burst of 4": (turns_of(4), (2,)),
+        "4 clients": (turns_of(4, 4, each=3), (2, 3)),
+        "The first burst of 16": (turns_of(16), ()),
+        "16 clients": (turns_of(16, 16, each=2), (1,)),
+        "32 clients": (turns_of(32, each=2), (1,)),
+        f"{', '.join(map(str, CHANGING))} clients in turn": (turns_of(*CHANGING), (1, 2)),
     }
 
 
@@ -120,11 +128,11 @@ def row(name: str, speeds: dict[Any, float], least: float) -> list[str]:
 
 
 def measure(rivals: Rivals, tokens: int) -> Iterable[list[str]]:
-    for name, (waves, lengths) in loads().items():
-        speeds = rivals.race([NONE, AUTO, *lengths], waves, tokens)
+    for name, (turns, lengths) in loads().items():
+        speeds = rivals.race([NONE, AUTO, *lengths], turns, tokens)
         yield row(name, speeds, 1.5 if name.startswith("1 client") else 0.97)
     rivals.scramble_the_drafter()
-    speeds = rivals.race([NONE, AUTO], waves_of(1, 1, 1), tokens)
+    speeds = rivals.race([NONE, AUTO], turns_of(1, 1, 1, 1, 1, 1), tokens)
     yield row("1 client, random drafter", speeds, 0.95)
 
 

@@ -30,7 +30,8 @@ _DRIVER = types.SimpleNamespace(
 @contextlib.contextmanager
 def interpreted():
     """For the rest of the process: not all of this is undone."""
-    backends["cpu"] = types.SimpleNamespace(driver=_DRIVER, compiler=None)
+    # vLLM keeps Triton on for one active driver that is not the CPU's. Its CPU build needs that.
+    backends["ascend"] = backends["cpu"] = types.SimpleNamespace(driver=_DRIVER, compiler=None)
     triton.runtime.driver.set_active(_DRIVER)
     triton.runtime.Autotuner.run = _run_first_config
     tl.extract_slice, tl.insert_slice, tl.get_element = _extract_slice, _insert_slice, _get_element

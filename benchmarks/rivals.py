@@ -47,13 +47,14 @@ def llm_compressor(model: Any, job: dict[str, Any], observer: str, rotated: str 
 
 def auto_round(model: Any, job: dict[str, Any], steps: str, batch: str) -> Any:
     windows = [torch.tensor([window]) for window in job["calibration"]]
+    native = torch.cpu._is_avx512_bf16_supported()  # Its default is BF16, which is slow elsewhere.
     return (
         importlib.import_module("auto_round")
         .AutoRound(
             *(model, transformers.AutoTokenizer.from_pretrained(job["model"])),
             **{"bits": 4, "group_size": GROUP, "iters": int(steps), "batch_size": int(batch)},
             **{"dataset": windows, "nsamples": len(windows), "seqlen": windows[0].shape[1]},
-            **{"amp": False, "device_map": "cpu", "low_cpu_mem_usage": False},
+            **{"amp": native, "device_map": "cpu", "low_cpu_mem_usage": False},
         )
         .quantize()[0]
         .float()

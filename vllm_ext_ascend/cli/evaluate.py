@@ -121,7 +121,8 @@ def _try_methods(arguments: argparse.Namespace, examples: Sequence[Any]) -> list
     try:
         return evaluate(llm, examples, arguments.question, template)
     finally:
-        llm.llm_engine.engine_core.shutdown()
+        # After its default of five seconds vLLM kills the engine, and warns below the report.
+        llm.llm_engine.engine_core.shutdown(timeout=60)
 
 
 def _defaults(found: Any, question: str, examples: Sequence[Any]) -> dict[str, Any]:

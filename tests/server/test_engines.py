@@ -18,6 +18,10 @@ from tests.support.engine import engines, run_engine
 
 ENGINES = engines("cpu", "A2", "cuda", "npu")
 OPTIONS = ["a", "red", "red wine"]
+# Enough is shared to be worth a round for each fork.
+TREE = [
+    f"{colour} {'and long ' * 4}{end}" for colour in ("red", "tan") for end in ("xy", "z", "uvw")
+]
 # With the second state, a cache block of 128 ends within an option.
 STATES = ["short", "s" * 91]
 SERVING = {"logprobs_mode": "raw_logprobs", "enable_prefix_caching": True, "max_model_len": 256}
@@ -42,8 +46,9 @@ def choose_every_way(llm):
     by_labels = choose(llm, ["S"], ["x", "y"], method="labels")
     texts = choose(llm, STATES, OPTIONS) + choose(llm, STATES, OPTIONS)
     decider, before = Decider(llm), computed_tokens(llm)
-    decider.decide(["new"], {"q": {"type": "choice", "criteria": dict.fromkeys(OPTIONS)}})
-    return texts, by_labels, computed_tokens(llm) - before
+    question = {"type": "choice", "criteria": dict.fromkeys(TREE)}
+    (answer,) = decider.decide(["new"], {"q": question})
+    return texts, by_labels, answer["q"]["probabilities"], computed_tokens(llm) - before
 
 
 def computed_tokens(llm):
@@ -54,9 +59,11 @@ def computed_tokens(llm):
 @pytest.mark.parametrize("on", ENGINES)
 def test_text_and_labels(tiny, on):
     folder = tiny("llama")
-    texts, (labels,), computed = run_engine(choose_every_way, folder, on=on, **SERVING)
+    texts, (labels,), tree, computed = run_engine(choose_every_way, folder, on=on, **SERVING)
     # Each token of the prompt and of the options is computed once, and once for the priors.
-    assert computed == 2 * (len(turn("new", "Answer:")) + len(" red win"))
+    paths = {option[:n] for option in TREE for n in range(len(option))}
+    assert computed == 2 * (len(turn("new", "Answer:")) + len(paths))
+    assert [*tree.values()] == approx(by_text(folder, "new", "", TREE), abs=tolerance(on))
     assert texts == [approx(by_text(folder, s, "", OPTIONS), abs=tolerance(on)) for s in STATES * 2]
     first, second = label_logits(folder, "S", ["x", "y"], ["y", "x"])
     assert labels == approx(((first + second.flip(0)) / 2).softmax(0).tolist(), abs=tolerance(on))

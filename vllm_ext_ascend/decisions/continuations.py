@@ -1,5 +1,6 @@
 """Get the log-probabilities of many continuations with as little work as the cache allows."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from vllm_ext_ascend.decisions.reads import Read, Steps, Tokens
 
 # Sharing fewer tokens saves less than the step that it adds.
 _WORTH_SHARING = 16
+# A round takes a server two steps, since its first request arrives before the others.
+_WORTH_A_ROUND = 2 * _WORTH_SHARING
 
 
 class Continuation(NamedTuple):
@@ -32,6 +35,7 @@ class _Progress:
 
 
 _Waiting: TypeAlias = dict[tuple[Tokens, str | None], list[_Progress]]  # By prompt and head.
+_Paths: TypeAlias = Iterator[tuple[Tokens, list[_Progress]]]
 
 
 @dataclass(frozen=True)
@@ -88,17 +92,23 @@ class Reader:
     ) -> Iterator[tuple[Read, list[_Progress]]]:
         """Finish some prompts before others begin, if they would evict each other's blocks."""
         room = self.blocks
-        for (prompt, head), group in waiting.items():
-            if unfinished := [each for each in group if None in each.scores]:
-                yield from self._reads(prompt, head, unfinished, starts.get(prompt))
-                room -= sum(len(each.tokens) > 1 for each in group)
+        unfinished = {
+            key: [each for each in group if None in each.scores] for key, group in waiting.items()
+        }
+        to_forks = sum(map(_shared_tokens, unfinished.values())) >= _WORTH_A_ROUND
+        for (prompt, head), group in unfinished.items():
+            if group:
+                yield from self._reads(
+                    prompt, head, self._paths(group, to_forks), starts.get(prompt)
+                )
+                room -= sum(len(each.tokens) > 1 for each in waiting[prompt, head])
                 if self.resumes and room <= 0:
                     return
 
     def _reads(
-        self, prompt: Tokens, head: str | None, group: list[_Progress], start: Read | None
+        self, prompt: Tokens, head: str | None, paths: _Paths, start: Read | None
     ) -> Iterator[tuple[Read, list[_Progress]]]:
-        for path, members in self._paths(group):
+        for path, members in paths:
             first = min(member.gap()[0] for member in members)
             known = first if self.scores_paths else len(path)
             # The logits at a place score the token after it.
@@ -118,17 +128,29 @@ class Reader:
                 read = Read(prompt, path, following, whole, known, head, cached, keeps)
                 yield read, [member for token in following for member in by_token[token]]
 
-    def _paths(self, group: list[_Progress]) -> Iterator[tuple[Tokens, list[_Progress]]]:
-        """Yield each path to read next, with the continuations that go on from its end."""
+    def _paths(self, group: list[_Progress], to_forks: bool) -> _Paths:
+        """Yield each path to read next, with the continuations that go on from its end.
+
+        `to_forks` walks the tree of the options one fork a round, so that no token is read twice.
+        """
         branches = defaultdict(list)
         for member in group:
             first, last = member.gap()
-            branches[member.tokens[: first if self.resumes else last]].append(member)
+            waits = self.resumes and (to_forks or not first or not self.scores_paths)
+            branches[member.tokens[: first if waits else last]].append(member)
         for path, members in branches.items():
-            # Walk down the tree of the options as far as its next fork, so no token is read twice.
             if self.resumes and self.scores_paths and path:
                 path = _common([member.tokens[: member.gap()[1]] for member in members])
             yield path, members
+
+
+def _shared_tokens(group: Iterable[_Progress]) -> int:
+    """Count the tokens that would be read again if each path were now read to its end."""
+    paths = sorted({(each.tokens[:-1], each.gap()[0]) for each in group})
+    return sum(
+        max(0, len(_common([before, path])) - max(first, 1) + 1)
+        for (before, _), (path, first) in itertools.pairwise(paths)
+    )
 
 
 def _common(sequences: Collection[Tokens]) -> Tokens:

@@ -75,6 +75,23 @@ LONGCAT = [
 ]
 FEATURES = [
     Feature(
+        "Scoring many options together",
+        [
+            _OldHook(
+                "vllm.v1.worker.utils:copy_kv_cache_blocks_inplace",
+                "plugin.v0_30.many_options:copy_blocks",
+                "On a CPU, copying a block for each option would take a fifth of a decision.",
+            ),
+            _OldHook(
+                "vllm.v1.worker.gpu_model_runner:GPUModelRunner._get_prompt_logprobs_dict",
+                "plugin.v0_30.many_options:score_paths",
+                "The V1 runner would read the whole output layer once for each option.",
+            ),
+        ],
+        lambda _: uses.decision_routes(),
+        optional=True,
+    ),
+    Feature(
         "The fix for drafts on a gated delta net",
         [
             _OldHook(

@@ -101,7 +101,8 @@ def by_encoder(
         targets = torch.tensor([names.index(item.label) for item in items])
         return torch.nn.functional.normalize(torch.stack(means)), targets
 
-    fitted, (features, targets) = classifier.fit(*embed(examples)), embed(tests)
+    named, _ = embed([Example(name.replace("_", " "), name, "") for name in names])
+    fitted, (features, targets) = classifier.fit(*embed(examples), named), embed(tests)
     probabilities = (features @ fitted.weight.T + fitted.bias).softmax(1)
     yield from judged("all-MiniLM-L6-v2, same classifier", probabilities, targets, ours=False)
 

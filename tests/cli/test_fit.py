@@ -6,13 +6,13 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
 
-from tests.server.expected import turn
+from tests.server.expected import tokens, turn
 from tests.support import oracle
 from tests.support.tokenizer import tiny_tokenizer
 from vllm_ext_ascend.chat import Chat
 from vllm_ext_ascend.head import classifier
 from vllm_ext_ascend.head.examples import Example
-from vllm_ext_ascend.head.selection import fit_best
+from vllm_ext_ascend.head.selection import Prompts, encode_examples, fit_best
 from vllm_ext_ascend.head.wording import FittedPrompt, Wording, candidates
 
 # Even a random model tells these apart by their last letter.
@@ -91,6 +91,49 @@ def test_probabilities_come_close_to_the_true_ones():
     assert accuracy == pytest.approx(truth.max(1).values.mean().item(), abs=0.02)
 
 
+def few_examples():
+    """Return the means of twenty Gaussian classes, examples of them, and many new ones."""
+    torch.manual_seed(0)
+    means, few, many = (
+        torch.randn(20, 32) / 2,
+        torch.arange(40) % 20,
+        torch.arange(4000) % 20,
+    )
+    return means, *((means[t] + torch.randn(len(t), 32), t) for t in (few, many))
+
+
+def share_right(fitted, features, targets):
+    return ((features @ fitted.weight.T + fitted.bias).argmax(1) == targets).float().mean()
+
+
+def test_names_count_as_examples_only_if_they_help():
+    means, few, new = few_examples()
+    alone = classifier.fit(*few)
+    assert share_right(classifier.fit(*few, means), *new) > share_right(alone, *new) + 0.1
+    assert classifier.fit(*few, 2 * means.roll(1, 0)).weight.equal(alone.weight)
+
+
+def test_noise_in_the_lengths_of_the_means_is_levelled():
+    """The true means are equally long, and few features leave little else to get wrong."""
+    torch.manual_seed(0)
+    means = 3 * torch.nn.functional.normalize(torch.randn(40, 8))
+    few, many = torch.arange(80) % 40, torch.arange(8000) % 40
+    features, new = (means[t] + torch.randn(len(t), 8) for t in (few, many))
+    nearest = torch.cdist(new, features.view(2, 40, 8).mean(0)).argmin(1) == many
+    assert share_right(classifier.fit(features, few), new, many) > nearest.float().mean() + 0.01
+
+
+def test_features_that_never_vary_give_the_shares_of_the_classes():
+    fitted = classifier.fit(torch.ones(8, 4), torch.tensor([0] * 6 + [1] * 2), torch.ones(2, 4))
+    assert (fitted.weight.sum(1) + fitted.bias).softmax(0).tolist() == pytest.approx([0.75, 0.25])
+
+
+def test_names_are_read_as_words():
+    examples = [Example("x", label, "") for label in ("top_up", "<think>")]
+    (prompts,) = encode_examples(tiny_tokenizer(), [Wording("[{text}]")], examples, None)
+    assert prompts.names == [tokens("[<think>]"), tokens("[top up]")]
+
+
 def test_a_question_is_asked_in_the_wording_that_validates_best(cli, tiny, tmp_path):
     (tmp_path / "a.csv").write_text(CLEAN)
     options = ["--fit", tmp_path / "a.csv", "-o", tmp_path / "head", "--question", "End?"]
@@ -103,9 +146,10 @@ def test_a_question_is_asked_in_the_wording_that_validates_best(cli, tiny, tmp_p
 def test_many_examples_choose_a_wording_on_some_and_fit_on_all():
     torch.manual_seed(0)
     examples = [Example(str(n), "ab"[n % 2], "") for n in range(300)]
-    states = torch.randn(3, 300, 4)
-    states[1, :, 0] += 9 * (torch.arange(300) % 2)
-    prompts = [(Wording(f"{w}{{text}}"), [[w, n] for n in range(300)]) for w in range(3)]
+    states = torch.randn(3, 302, 4)  # The last two are the names'.
+    states[1, :, 0] += 9 * (torch.arange(302) % 2)
+    ids = [[[w, n] for n in range(302)] for w in range(3)]
+    prompts = [Prompts(Wording(f"{w}{{text}}"), ids[w][:300], ids[w][300:]) for w in range(3)]
     read = []
 
     def hidden_states(some):
@@ -114,7 +158,7 @@ def test_many_examples_choose_a_wording_on_some_and_fit_on_all():
 
     fitted = fit_best(prompts, examples, hidden_states)
     assert (fitted.wording.prompt, fitted.quality.accuracy) == ("1{text}", 1)
-    assert len(read) == 300 + 2 * 200
+    assert len(read) == 302 + 2 * 202
 
 
 def test_a_question_in_a_chat_stays_text():

@@ -6,7 +6,7 @@ from scipy import stats
 
 from vllm_ext_ascend.head.examples import Example
 from vllm_ext_ascend.head.quality import advice, quality
-from vllm_ext_ascend.head.selection import fit_best
+from vllm_ext_ascend.head.selection import Prompts, fit_best
 from vllm_ext_ascend.head.wording import Wording
 
 WIDTH = 32
@@ -56,7 +56,8 @@ def draw(count, signal):
 
 def fit(features, targets):
     examples = [Example("", str(target), "") for target in targets.tolist()]
-    return fit_best([(Wording("{text}"), list(features))], examples, torch.stack)
+    names = list(torch.randn(2, WIDTH))  # They say nothing, but give luck another try.
+    return fit_best([Prompts(Wording("{text}"), list(features), names)], examples, torch.stack)
 
 
 def test_a_threshold_keeps_its_promise_on_new_data():

@@ -84,7 +84,7 @@ def _question(text: str, classes: list[str]) -> tuple[Question, list[str]]:
     return questions.choice(text, [(name, "") for name in classes], ordered=False), classes
 
 
-def _fit(llm: Any, prompts: selection.Prompts, examples: Sequence[Example]) -> Trial:
+def _fit(llm: Any, prompts: list[selection.Prompts], examples: Sequence[Example]) -> Trial:
     width, seconds = spec.width_of(llm.model_config), {}
 
     def read(some: list[list[int]]) -> torch.Tensor:
@@ -100,6 +100,6 @@ def _fit(llm: Any, prompts: selection.Prompts, examples: Sequence[Example]) -> T
         return torch.cat(states)
 
     fitted = selection.fit_best(prompts, examples, read, len(METHODS))
-    chosen = next(encoded for each, encoded in prompts if each is fitted.wording)
+    chosen = next(each.examples for each in prompts if each.wording is fitted.wording)
     speed = len(chosen) / sum(seconds[id(ids)] for ids in chosen)
     return Trial(ByFittedHead.name, fitted.quality, speed)

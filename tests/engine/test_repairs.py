@@ -3,9 +3,11 @@
 import pytest
 import torch
 
+from tests.mtp import checks
+from tests.mtp.reference import Reference
 from tests.support import mtp_models, oracle
 from tests.support.decoding import assert_decodes_like, decode
-from tests.support.engine import PROMPTS, engines, in_process, run_engine
+from tests.support.engine import PROMPTS, EngineError, engines, in_process, run_engine
 
 
 def rotate_slices():
@@ -27,6 +29,36 @@ def rotate_slices():
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="for the CPU engine")
 def test_a_slice_of_each_head_is_rotated_rightly():
     torch.testing.assert_close(*in_process(rotate_slices))
+
+
+def backends_with_amx(folder, dtype, backend=None):
+    from vllm.engine.arg_utils import EngineArgs
+
+    torch.cpu._is_amx_tile_supported = lambda: True
+    drafts = {"method": "mtp", "num_speculative_tokens": 1}
+    options = {"dtype": dtype, "speculative_config": drafts, "attention_backend": backend}
+    config = EngineArgs(str(folder), enforce_eager=True, **options).create_engine_config()
+    chosen = config.attention_config.backend, config.speculative_config.attention_backend
+    return [each and each.name for each in chosen]
+
+
+@pytest.mark.skipif(torch.accelerator.is_available(), reason="for the CPU engine")
+def test_latent_attention_gets_amx_only_in_bf16(tmp_path):
+    """The machine poses as one with AMX."""
+    mtp_models.longcat(tmp_path, mixing=1.0)
+    assert in_process(backends_with_amx, tmp_path, "bfloat16") == [None, None]
+    for dtype in ("float16", "float32"):
+        assert in_process(backends_with_amx, tmp_path, dtype) == ["CPU_MLA", "CPU_MLA"]
+    with pytest.raises(EngineError, match="float16; pass --dtype bfloat16"):
+        in_process(backends_with_amx, tmp_path, "float16", "AMX_MLA")
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_latent_attention_beside_drafts_in_16_bits(tmp_path, dtype):
+    mtp_models.longcat(tmp_path, mixing=0.25)
+    outcome = checks.run(checks.generate, tmp_path, drafts=2, dtype=dtype)
+    checks.assert_right_text(outcome, reference := Reference(tmp_path))
+    checks.assert_right_draft(outcome.draft, reference)
 
 
 def one_token_after_others(llm):

@@ -97,6 +97,7 @@ def through_vllms_selector():
     """The CPU's selector has a kernel for 4 bits, and none for 8."""
     schemes = INT4, Scheme(4, 64, zero_points=True), Scheme(8, 64)
     matmuls = [Matmul(scheme, 96, 128, torch.bfloat16, torch.float16) for scheme in schemes]
+    torch.cpu._init_amx()  # As a worker does.
     outside = Vllm.takes(matmuls[0], CPU)
     with without_an_engine(torch.bfloat16):
         taken = [Vllm(matmul, CPU) for matmul in matmuls if Vllm.takes(matmul, CPU)]

@@ -59,7 +59,7 @@ def generate_and_list_tensors(llm):
 
 
 def fp8_copy(copy_of, name, chosen, ignored=()):
-    """Routed experts stay BF16, for the same want of AMX."""
+    """Routed experts stay BF16, since vLLM's FP8 ones need AMX on a CPU."""
     whole_blocks = {"num_key_value_heads": 4, "shared_expert_intermediate_size": 128}
     folder = copy_of(name, **whole_blocks if name == "qwen3_next" else {})
     experts = [f"{stack}.layers.{i}.mlp.experts" for stack in ("model", "mtp") for i in (0, 1)]
@@ -72,8 +72,8 @@ def fp8_copy(copy_of, name, chosen, ignored=()):
 @pytest.mark.parametrize(
     ("name", "chosen", "ignored", "disabled", "fp8_layers"),
     [
-        ("longcat", "_proj", [], None, 7),
-        ("longcat", r"(?<!eh)_proj", [f"{LAYER}.eh_proj"], None, 6),
+        ("longcat", "_proj", [], None, 6),
+        ("longcat", r"(?<!eh)_proj", [f"{LAYER}.eh_proj"], None, 5),
         ("longcat", r"^model\.layers.*_proj", [], ["mtp"], 0),
         (
             "qwen3_next",
@@ -92,7 +92,9 @@ def test_block_fp8(copy_of, name, chosen, ignored, disabled, fp8_layers):
         generate_and_list_tensors, folder, drafts=2, dtype="bfloat16", worker_cls=WORKER
     )
     checks.assert_right_draft(outcome.draft, Reference(folder))
-    assert sum(dtype == "torch.float8_e4m3fn" for dtype, _ in tensors.values()) == fp8_layers
+    # With AMX, latent attention keeps `kv_b_proj` in a form of its own.
+    dtypes = [dtype for key, (dtype, _) in tensors.items() if "kv_b_proj" not in key]
+    assert dtypes.count("torch.float8_e4m3fn") == fp8_layers
 
 
 def test_an_int8_drafter_beside_a_model_on_vllms_own_fp8(copy_of):

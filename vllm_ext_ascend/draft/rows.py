@@ -38,7 +38,8 @@ class Share(nn.Module):
         self.group: GroupCoordinator | None = None
         self._read = _reader(layer)
         read = self._read or functools.partial(look_up, _multiplied_out(layer, dtype, device))
-        bias = getattr(layer, "bias", None)
+        # With AMX, vLLM widens a small layer's bias to float32.
+        bias = None if getattr(layer, "bias", None) is None else layer.bias.data.to(dtype)
         shard = layer.shard_indices
         start, end = shard.org_vocab_start_index, shard.org_vocab_end_index
         # A shard may hold none of the tokens. It then scores one row in vain.
@@ -53,7 +54,7 @@ class Share(nn.Module):
             self.span = slice(len(self.columns))
             self._in_shard = ids = self.columns if len(self.columns) else ids[:1]
         self.count = len(ids)
-        self.bias = None if bias is None else bias.data[ids]
+        self.bias = None if bias is None else bias[ids]
         if self._read is None:
             self.rows = read(ids)
 
@@ -78,7 +79,7 @@ class Share(nn.Module):
             return group.all_reduce(whole).split(self.count)[group.rank_in_group].clone()
 
         self.rows = own_part(read(self.columns))
-        self.bias = None if bias is None else own_part(bias.data[self.columns])
+        self.bias = None if bias is None else own_part(bias[self.columns])
 
 
 def _splits_over_tensor_ranks(layer: Any) -> bool:

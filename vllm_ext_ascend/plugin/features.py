@@ -305,9 +305,26 @@ FEATURES = [
                 "vllm.model_executor.layers.rotary_embedding.base:RotaryEmbedding.__init__",
                 "plugin.repairs.rotary:after_init",
                 "The CPU's kernel misreads the slices that latent attention gives it.",
-            )
+            ),
+            Hook(
+                _CONFIG,
+                "plugin.repairs.amx:choose_latent_attention",
+                "With AMX, it would give nonsense in float16 and stop in float32.",
+            ),
         ],
         lambda c: uses.device("cpu") and hasattr(c.model_config.hf_text_config, "kv_lora_rank"),
+    ),
+    Feature(
+        "The request for AMX's registers",
+        [
+            Hook(
+                "vllm.v1.worker.cpu_worker:CPUWorker.init_device",
+                "plugin.repairs.amx:request_tiles",
+                "Without it, attention can die of an illegal instruction.",
+            )
+        ],
+        lambda _: uses.device("cpu"),
+        optional=True,  # Most models call oneDNN first, which asks too.
     ),
     Feature(
         "The fix for requests with no LoRA adapter",

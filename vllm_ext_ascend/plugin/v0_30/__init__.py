@@ -104,6 +104,11 @@ FEATURES = [
                 "plugin.v0_30.short_steps:after_runner_init",
                 "It hides the accepted tokens from a step with no drafts, or after a pause.",
             ),
+            _OldHook(
+                "vllm._custom_ops:causal_conv1d_update_cpu",
+                "plugin.v0_30.short_steps:convolve",
+                "With AMX, such a step would leave the convolution's state in the wrong place.",
+            ),
         ],
         lambda c: uses.delta_net(c) and c.speculative_config,
     ),

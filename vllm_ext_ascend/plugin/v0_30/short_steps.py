@@ -7,6 +7,8 @@ drafts in every step:
 - A request with no drafts takes the plain path, which reads the first state.
 - Ascend's kernel finds a state by its token's place in the batch, but is handed a table with a
   full row for each request. After one short request, the neighbours get each other's states.
+- The CPU's convolution for AMX puts a step's tokens at the end of its state, and reads it from
+  the front.
 - The V1 runner forgets what was accepted if the request sits a step out.
 
 States need moving only when a request's step is shorter than its last. Other steps do not wait for
@@ -18,6 +20,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.nn import functional
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.v1.attention.backends.utils import mamba_get_block_table_tensor
 
@@ -85,6 +88,21 @@ def _by_token(metadata: Any, all_lengths: set[int]) -> torch.Tensor:
         return table[: metadata.num_spec_decodes, : max(all_lengths)].flatten().contiguous()
     lengths = metadata.spec_query_start_loc.diff().tolist()
     return torch.cat([row[:length] for row, length in zip(table, lengths, strict=False)])
+
+
+def convolve(
+    original: Callable[..., torch.Tensor],
+    x: torch.Tensor,
+    conv_states: torch.Tensor,
+    *args: Any,
+    **kwargs: Any,
+) -> torch.Tensor:
+    """Fill a step of drafts up with zeros. The convolution is causal, so they change no output."""
+    if x.ndim != 3 or kwargs.get("num_accepted_tokens") is None:
+        return original(x, conv_states, *args, **kwargs)
+    # The kernel is four wide, so the state holds two columns besides a full step's.
+    full = functional.pad(x, (0, 0, 0, conv_states.shape[2] - 2 - x.shape[1]))
+    return original(full, conv_states, *args, **kwargs)[:, : x.shape[1]].contiguous()
 
 
 def after_runner_init(

@@ -1,0 +1,43 @@
+"""Two faults that vLLM's CPU backend has only on a Xeon with AMX."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from vllm.platforms import current_platform
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+from vllm_ext_ascend.errors import InputError
+from vllm_ext_ascend.logs import logger
+
+
+def request_tiles(original: Callable[..., None], worker: Any) -> None:
+    """Linux lends a process the tile registers on request, and kills one that has not asked.
+
+    vLLM's attention counts on oneDNN to have asked, but not every model calls oneDNN.
+    """
+    torch.cpu._init_amx()
+    original(worker)
+
+
+def choose_latent_attention(original: Callable[..., None], config: Any) -> None:
+    """vLLM gives its AMX kernels every dtype, and they read each as BF16."""
+    original(config)
+    if not (current_platform.is_cpu() and torch.cpu._is_amx_tile_supported()):
+        return
+    speculative = config.speculative_config
+    for model, options, key in (
+        (config.model_config, config.attention_config, "backend"),
+        (getattr(speculative, "draft_model_config", None), speculative, "attention_backend"),
+    ):
+        if model is None or not model.use_mla or model.dtype == torch.bfloat16:
+            continue
+        if getattr(options, key) is AttentionBackendEnum.AMX_MLA:
+            raise InputError(
+                f"the AMX_MLA attention backend would answer wrongly in {model.dtype}; "
+                "pass --dtype bfloat16, or choose no backend"
+            )
+        logger.info(
+            "Latent attention runs without AMX in %s; --dtype bfloat16 would use it", model.dtype
+        )
+        setattr(options, key, AttentionBackendEnum.CPU_MLA)

@@ -31,34 +31,50 @@ def test_a_slice_of_each_head_is_rotated_rightly():
     torch.testing.assert_close(*in_process(rotate_slices))
 
 
-def backends_with_amx(folder, dtype, backend=None):
+def backend_with_amx(folder, dtype, backend=None):
     from vllm.engine.arg_utils import EngineArgs
 
     torch.cpu._is_amx_tile_supported = lambda: True
-    drafts = {"method": "mtp", "num_speculative_tokens": 1}
-    options = {"dtype": dtype, "speculative_config": drafts, "attention_backend": backend}
-    config = EngineArgs(str(folder), enforce_eager=True, **options).create_engine_config()
-    chosen = config.attention_config.backend, config.speculative_config.attention_backend
-    return [each and each.name for each in chosen]
+    arguments = EngineArgs(str(folder), enforce_eager=True, dtype=dtype, attention_backend=backend)
+    chosen = arguments.create_engine_config().attention_config.backend
+    return chosen and chosen.name
 
 
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="for the CPU engine")
-def test_latent_attention_gets_amx_only_in_bf16(tmp_path):
+def test_latent_attention_gets_amx_only_in_bf16(tiny):
     """The machine poses as one with AMX."""
-    mtp_models.longcat(tmp_path, mixing=1.0)
-    assert in_process(backends_with_amx, tmp_path, "bfloat16") == [None, None]
-    for dtype in ("float16", "float32"):
-        assert in_process(backends_with_amx, tmp_path, dtype) == ["CPU_MLA", "CPU_MLA"]
+    folder = tiny("deepseek_v3")
+    for dtype, backend in {"bfloat16": None, "float16": "CPU_MLA", "float32": "CPU_MLA"}.items():
+        assert in_process(backend_with_amx, folder, dtype) == backend
     with pytest.raises(EngineError, match="float16; pass --dtype bfloat16"):
-        in_process(backends_with_amx, tmp_path, "float16", "AMX_MLA")
+        in_process(backend_with_amx, folder, "float16", "AMX_MLA")
+
+
+def decode_after_a_refused_reload(llm):
+    with pytest.raises(Exception, match="with --attention-backend CPU_MLA"):
+        llm.collective_rpc("reload_weights")
+    return decode(llm, PROMPTS)
+
+
+@pytest.mark.v0_30
+@pytest.mark.skipif(not torch.cpu._is_amx_tile_supported(), reason="it needs AMX")
+def test_latent_attention_on_amx_is_not_left_half_reloaded(tiny):
+    folder = tiny("deepseek_v3")
+    decoded = run_engine(decode_after_a_refused_reload, folder, dtype="bfloat16")
+    assert_decodes_like(decoded, oracle.transformers_model(folder), 0.15)
+
+
+def decode_and_draft(llm):
+    return decode(llm, checks.PROMPTS[1:4], steps=8), checks.first_draft(llm)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_latent_attention_beside_drafts_in_16_bits(tmp_path, dtype):
     mtp_models.longcat(tmp_path, mixing=0.25)
-    outcome = checks.run(checks.generate, tmp_path, drafts=2, dtype=dtype)
-    checks.assert_right_text(outcome, reference := Reference(tmp_path))
-    checks.assert_right_draft(outcome.draft, reference)
+    options = {"drafts": 2, "dtype": dtype, "logprobs_mode": "raw_logprobs"}
+    decoded, draft = checks.run(decode_and_draft, tmp_path, **options)
+    assert_decodes_like(decoded, (reference := Reference(tmp_path)).target, 0.15)
+    checks.assert_right_draft(draft, reference)
 
 
 def one_token_after_others(llm):

@@ -21,23 +21,21 @@ def request_tiles(original: Callable[..., None], worker: Any) -> None:
 
 
 def choose_latent_attention(original: Callable[..., None], config: Any) -> None:
-    """vLLM gives its AMX kernels every dtype, and they read each as BF16."""
+    """vLLM gives its AMX kernels every dtype, and they read each as BF16.
+
+    A drafter gets a copy of the config, which comes through here too.
+    """
     original(config)
+    model, attention = config.model_config, config.attention_config
     if not (current_platform.is_cpu() and torch.cpu._is_amx_tile_supported()):
         return
-    speculative = config.speculative_config
-    for model, options, key in (
-        (config.model_config, config.attention_config, "backend"),
-        (getattr(speculative, "draft_model_config", None), speculative, "attention_backend"),
-    ):
-        if model is None or not model.use_mla or model.dtype == torch.bfloat16:
-            continue
-        if getattr(options, key) is AttentionBackendEnum.AMX_MLA:
-            raise InputError(
-                f"the AMX_MLA attention backend would answer wrongly in {model.dtype}; "
-                "pass --dtype bfloat16, or choose no backend"
-            )
-        logger.info(
-            "Latent attention runs without AMX in %s; --dtype bfloat16 would use it", model.dtype
+    if model is None or not model.use_mla or model.dtype == torch.bfloat16:
+        return
+    if attention.backend is AttentionBackendEnum.AMX_MLA:
+        raise InputError(
+            f"the AMX_MLA attention backend would answer wrongly in {model.dtype}; "
+            "pass --dtype bfloat16, or choose no backend"
         )
-        setattr(options, key, AttentionBackendEnum.CPU_MLA)
+    if attention.backend is not AttentionBackendEnum.CPU_MLA:
+        logger.info("Latent attention uses AMX only with --dtype bfloat16, not in %s", model.dtype)
+        attention.backend = AttentionBackendEnum.CPU_MLA

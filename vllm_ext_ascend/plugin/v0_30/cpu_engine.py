@@ -36,7 +36,13 @@ def reload_weights(original: Callable[..., None], worker: Any, *args: Any, **kwa
     """It refuses before any weight changes, so the model goes on serving."""
     from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
 
-    methods = (getattr(module, "quant_method", None) for module in worker.get_model().modules())
+    modules = list(worker.get_model().modules())
+    if any(getattr(module, "is_amx_bmm_enabled", False) for module in modules):
+        raise InputError(
+            "vLLM cannot reload latent attention that runs on AMX, and would stop halfway; "
+            "start the server again, with --attention-backend CPU_MLA if it has to reload"
+        )
+    methods = (getattr(module, "quant_method", None) for module in modules)
     dense_experts = any(isinstance(method, UnquantizedFusedMoEMethod) for method in methods)
     if (
         current_platform.is_cpu()

@@ -20,7 +20,7 @@ OURS = ["--quantization", "ext_ascend"]
 DEVICES = {
     "avx2": Device("cpu", exact_int8=False),
     "avx512": Device("cpu", avx512=True),
-    "amx": Device("cpu", avx512=True, amx=True, int8_experts=True),
+    "amx": Device("cpu", avx512=True, int8_experts=True),
     "cuda": Device("cuda"),
     "humming": Device("cuda", humming=True),
     "npu": Device("npu"),
@@ -119,7 +119,7 @@ def test_wemm_is_detected_and_stock_qwen3_5_left_alone(planned, tiny, tmp_path):
         ("untied_llama", CT, Spec(desc_act=True), "avx2 avx512 amx cuda humming"),
         ("untied_llama", CT, Spec(bits=8, symmetric=False), "avx2 avx512 amx cuda"),
         ("untied_llama", CT, Spec(bits=8, group=None, w8a8=True), "avx2"),
-        ("qwen3_next", CT, Spec(), "avx2 avx512"),
+        ("qwen3_next", CT, Spec(), "avx2 avx512 amx"),
         ("qwen3_next", CT, Spec(bits=8, group=None, w8a8=True), "avx2 avx512"),
     ],
     ids=str,

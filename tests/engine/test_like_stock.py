@@ -99,6 +99,7 @@ def beside_a_draft_vocabulary(folder):
 
 def answers(llm):
     """The target's log-probabilities, the vendor's operators behind them, and the drafter's."""
+    torch.cpu._init_amx()  # Or stock dies on a Xeon, with a model so small.
     decoded = decode(llm, SHORT, steps=3)
     drafts = llm.llm_engine.vllm_config.speculative_config and checks.first_draft(llm).logits
     return {
@@ -128,7 +129,7 @@ def test_same_answers(tmp_path, on, make, options):
     make(tmp_path / "model")
     ours, stock = (
         run_engine(answers, tmp_path / "model", on=on, env=env, **SMALL_STEPS | options)
-        for env in ({}, WITHOUT_PLUGIN)
+        for env in ({}, WITHOUT_PLUGIN | {"VLLM_CPU_INT4_W4A8": "0"})  # As a repair sets for AMX.
     )
     assert ours == stock
 

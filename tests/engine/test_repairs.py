@@ -5,7 +5,7 @@ import torch
 
 from tests.mtp import checks
 from tests.mtp.reference import Reference
-from tests.support import mtp_models, oracle
+from tests.support import layouts, models, mtp_models, oracle
 from tests.support.decoding import assert_decodes_like, decode
 from tests.support.engine import PROMPTS, EngineError, engines, in_process, run_engine
 
@@ -29,6 +29,27 @@ def rotate_slices():
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="for the CPU engine")
 def test_a_slice_of_each_head_is_rotated_rightly():
     torch.testing.assert_close(*in_process(rotate_slices))
+
+
+def add_an_outlier(tensors):
+    """One input of each MLP grows a thousandfold, and no weight reads it."""
+    for name, tensor in tensors.items():
+        if "post_attention_layernorm" in name:
+            tensor[0] = 1000
+        if "gate_proj" in name or "up_proj" in name:
+            tensor[:, 0] = 0
+
+
+@pytest.mark.skipif(
+    not torch.cpu._is_avx512_supported() or torch.accelerator.is_available(),
+    reason="it needs vLLM's int4 kernel for the CPU, which needs AVX-512",
+)
+def test_an_outlier_does_not_spoil_w4a16_on_vllms_own_kernel(tmp_path):
+    models.untied_llama(tmp_path / "dense")
+    models.edit_tensors(tmp_path / "dense", add_an_outlier)
+    folder = layouts.save(tmp_path / "dense", tmp_path / "model", "gptq", layouts.Spec())
+    decoded = run_engine(decode, folder, PROMPTS, dtype="bfloat16")
+    assert_decodes_like(decoded, oracle.transformers_model(layouts.decoded(folder)), 0.15)
 
 
 def backend_with_amx(folder, dtype, backend=None):

@@ -19,6 +19,7 @@ _LOADERS = "vllm.model_executor.model_loader"
 _CREATE_MODEL = f"{_LOADERS}.base_loader:BaseModelLoader.create_model"
 _MODELS = "vllm.model_executor.models"
 _WORKERS = ("vllm.v1.worker.gpu_worker:Worker", "vllm_ascend.worker.worker:NPUWorker")
+_CPU_START = "vllm.v1.worker.cpu_worker:CPUWorker.init_device"
 _VENDORS_DETECTION = "vllm_ascend.quantization.utils:maybe_auto_detect_quantization"
 _SIDE_FILES = "With no index, it loads every safetensors file, even a head file."
 
@@ -315,10 +316,21 @@ FEATURES = [
         lambda c: uses.device("cpu") and hasattr(c.model_config.hf_text_config, "kv_lora_rank"),
     ),
     Feature(
+        "The fix for W4A16 on AMX",
+        [
+            Hook(
+                _CPU_START,
+                "plugin.repairs.amx:keep_inputs_exact",
+                "Its inputs would be rounded, and a model with outliers would give nonsense.",
+            )
+        ],
+        lambda c: uses.device("cpu") and any(uses.quantizations(c)),
+    ),
+    Feature(
         "The request for AMX's registers",
         [
             Hook(
-                "vllm.v1.worker.cpu_worker:CPUWorker.init_device",
+                _CPU_START,
                 "plugin.repairs.amx:request_tiles",
                 "Without it, attention can die of an illegal instruction.",
             )

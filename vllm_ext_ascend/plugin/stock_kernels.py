@@ -16,7 +16,6 @@ class Device:
 
     kind: str
     avx512: bool = False
-    amx: bool = False
     int8_experts: bool = False
     humming: bool = False
     exact_int8: bool = True
@@ -39,7 +38,7 @@ def this_device() -> Device:
     # Without VNNI, x86 adds pairs of int8 products in 16 bits, and oneDNN lets them saturate.
     flags = torch.cpu.get_capabilities()
     exact = bool(not flags.get("avx2") or flags.get("avx512_vnni") or flags.get("avx_vnni"))
-    return Device("cpu", torch.cpu._is_avx512_supported(), amx, int8_experts, exact_int8=exact)
+    return Device("cpu", torch.cpu._is_avx512_supported(), int8_experts, exact_int8=exact)
 
 
 def missing_kernel(method: str, modules: Iterable[StoredModule], device: Device) -> str | None:
@@ -64,8 +63,10 @@ def missing_kernel(method: str, modules: Iterable[StoredModule], device: Device)
 def _on_cpu(module: StoredModule, device: Device) -> str | None:
     if module.name.endswith("embed_tokens"):
         return "a quantized embedding"
-    if _is_expert(module) and not (device.int8_experts if _rounds_inputs(module) else device.amx):
-        return "quantized experts without AMX"
+    if _is_expert(module) and not _rounds_inputs(module):
+        return "quantized experts with exact inputs"
+    if _is_expert(module) and not device.int8_experts:
+        return "W8A8 experts without AMX"
     if _rounds_inputs(module):
         return None if device.exact_int8 else "accurate W8A8 without VNNI"
     if module.scheme.bits == 8:

@@ -1,5 +1,6 @@
-"""Two faults that vLLM's CPU backend has only on a Xeon with AMX."""
+"""Faults that vLLM's CPU backend has only on a Xeon with AMX."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,16 @@ def request_tiles(original: Callable[..., None], worker: Any) -> None:
     vLLM's attention counts on oneDNN to have asked, but not every model calls oneDNN.
     """
     torch.cpu._init_amx()
+    original(worker)
+
+
+def keep_inputs_exact(original: Callable[..., None], worker: Any) -> None:
+    """vLLM would round a W4A16 layer's inputs to int8, with one scale a token.
+
+    One outlier then turns a token's other inputs into zeros.
+    """
+    if torch.cpu._is_amx_tile_supported():
+        os.environ.setdefault("VLLM_CPU_INT4_W4A8", "0")
     original(worker)
 
 

@@ -5,6 +5,7 @@ import gzip
 import json
 import lzma
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -218,3 +219,10 @@ def test_passages_are_short_and_lose_nothing(tmp_path_factory, runs):
 def test_bad_corpus(read, content, name, message):
     with pytest.raises(InputError, match=message):
         read(content, name)
+
+
+def test_a_broken_install_does_not_blame_the_file(tmp_path, monkeypatch):
+    (path := tmp_path / "a.txt").write_text("Sound text.")
+    monkeypatch.setitem(sys.modules, "chardet", None)
+    with pytest.raises(ImportError, match="chardet"):
+        list(Corpus([path]))

@@ -40,7 +40,7 @@ def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
                     if _UNDECODED.search(line):
                         raise InputError(f"{path}, line {number}, is not {used} text; {_FIX}")
                     yield line.removeprefix("\ufeff")  # Joined files have a mark each.
-        except InputError:
+        except (InputError, ImportError, MemoryError):
             raise
         except UnicodeError as error:
             raise InputError(f"cannot decode {path} ({first_line(error)}); {_FIX}") from error

@@ -107,7 +107,7 @@ def assert_exact(subject, weight, dense, tokens, dtype):
             assert torch.equal(result.double(), dense.T[picks])
 
 
-@pytest.mark.parametrize("tokens", [16, 64, 130])
+@pytest.mark.parametrize("tokens", [8, 16, 64, 130])
 def test_every_fp8_code_is_exact(subject, tokens):
     codes = torch.stack([FP8_CODES.roll(shift)[:16] for shift in range(254)])
     scales = torch.tensor([[0.75], [-3.0]]).repeat(127, 1).bfloat16()

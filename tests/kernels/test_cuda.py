@@ -1,5 +1,7 @@
-"""What the conformance suite cannot show of the CUDA kernels with no GPU."""
+"""What the conformance suite cannot show of the CUDA kernels."""
 
+import functools
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -13,6 +15,7 @@ from tests.kernels.cases import CPU, random_weight
 from tests.ops.cases import assert_product
 from tests.support import triton_host
 from tests.support.engine import EngineError, in_process
+from vllm_ext_ascend.diagnostics.timing import capture
 from vllm_ext_ascend.kernels import Matmul, cuda
 from vllm_ext_ascend.kernels.check import check
 from vllm_ext_ascend.kernels.cuda import triton_code, triton_kernel
@@ -22,14 +25,12 @@ from vllm_ext_ascend.weights.scheme import FP8, INT8, Scheme
 INT4 = Scheme(4, 16)
 
 
-@pytest.fixture(autouse=True)
-def processors(monkeypatch):
-    monkeypatch.setattr(triton_kernel, "processors", lambda _: 132)
-
-
-def launch(scheme, columns, dtype, counts=None):
+def launch(scheme, columns, dtype, capability=90, counts=None):
     weight, _ = random_weight(scheme, 256, columns)
-    kernel = triton_kernel.Triton(Matmul.of(weight, dtype), CPU)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(triton_kernel, "processors", lambda _: 132)
+        patch.setattr(triton_kernel, "launches_early", lambda _: capability >= 90)
+        kernel = triton_kernel.Triton(Matmul.of(weight, dtype), CPU)
     bias = torch.zeros(256, dtype=dtype) if dtype == torch.float16 else None
     for tokens in counts or kernel.token_counts():
         kernel.apply(torch.zeros(tokens, columns, dtype=dtype), kernel.prepare(weight), bias)
@@ -47,13 +48,14 @@ def launch(scheme, columns, dtype, counts=None):
 def test_every_path_compiles(capability, dtype, columns, int4):
     with triton_host.compiled_for(capability) as binaries:
         for scheme in (int4, FP8, INT8):
-            launch(scheme, columns, dtype)
+            launch(scheme, columns, dtype, capability)
     assert {binary.name for binary in binaries} == {"matmul", "add_parts", "expand"}
     for binary in binaries:
         assert binary.asm["cubin"].startswith(b"\x7fELF")
         assert f".target sm_{capability}" in binary.asm["ptx"]
         assert ("mma" in binary.asm["ptx"]) == (binary.name == "matmul")
         assert "e4m3" not in binary.asm["ptx"]
+        assert ("griddepcontrol.wait" in binary.asm["ptx"]) == binary.metadata.launch_pdl
         assert binary.metadata.shared <= 99 * 1024
 
 
@@ -61,8 +63,35 @@ def test_the_check_compiles_all_that_will_serve():
     with triton_host.compiled_for(90) as checked:
         launch(INT4, 2048, torch.bfloat16)
     with triton_host.compiled_for(90) as served:
-        launch(INT4, 2048, torch.bfloat16, counts=(1, 16, 32, 64, 256))
+        launch(INT4, 2048, torch.bfloat16, counts=(1, 8, 16, 32, 64, 256))
     assert {binary.hash for binary in served} == {binary.hash for binary in checked}
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("scheme", [INT4, FP8, INT8], ids=str)
+def test_a_chain_of_matmuls_gives_the_bits_of_its_steps(scheme):
+    """A kernel that is launched early must not read its input before it has been written."""
+    device, (weight, dense) = torch.device("cuda", 0), random_weight(scheme, 2048, 2048)
+    shrink = 2 ** -dense.norm(dim=1).square().mean().sqrt().log2().round()
+    weight, dense = replace(weight, scales=weight.scales * shrink), dense * shrink
+    kernel = triton_kernel.Triton(Matmul.of(weight, torch.bfloat16), device)
+    operands = kernel.prepare(weight.to(device))
+
+    def chain(x, between=lambda: None):
+        steps = [x]
+        for _ in range(8):
+            steps.append(kernel.apply(steps[-1], operands, None))
+            between()
+        return torch.stack(steps)
+
+    for tokens in kernel.token_counts():
+        x = torch.zeros(tokens, 2048, dtype=torch.bfloat16, device=device)
+        graph, replayed = capture(functools.partial(chain, x), device)
+        for _ in range(10):
+            x.normal_()
+            graph.replay()
+            assert torch.equal(replayed, chain(x, torch.cuda.synchronize))
+        assert_product(replayed[-1].cpu(), replayed[-2].cpu(), dense, None)
 
 
 def test_an_old_gpu_gets_only_vllms_kernels(monkeypatch):
@@ -89,7 +118,9 @@ def test_last_tile_of_a_matmul_beyond_two_gigabytes(monkeypatch, scheme):
     out = x.new_empty((1, rows))
     operands = x, at_the_end(weight.codes, rows), at_the_end(weight.scales, rows), None, out
     with triton_host.interpreted():
-        triton_code.matmul[1, 1](*operands, 1, rows, 512, scheme.group or 0, 16, 64, 128, 512)
+        triton_code.matmul[1, 1](
+            *operands, 1, rows, 512, scheme.group or 0, 16, 64, 128, 1, 512, False
+        )
     assert_product(out[:, -64:], x, dense, None)
 
 

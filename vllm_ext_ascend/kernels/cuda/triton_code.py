@@ -74,6 +74,14 @@ def _load(rows, column, COLUMNS: tl.constexpr, WIDTH: tl.constexpr):
         return tl.load(rows + column, mask=column < COLUMNS, other=0.0)
 
 
+@triton.jit
+def _follow(EARLY: tl.constexpr):
+    """From sm_90, a kernel may be launched while the one before it runs, and wait for it here."""
+    if EARLY:
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def matmul(
     x,
@@ -88,27 +96,40 @@ def matmul(
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
+    SLICES: tl.constexpr,
     SPAN: tl.constexpr,
+    EARLY: tl.constexpr,
 ):
-    """Write one tile of `out[part]`: the sum over that part's SPAN columns."""
-    token_tiles = tl.cdiv(tokens, TOKENS)
-    token = (tl.program_id(0) % token_tiles).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
-    row = (tl.program_id(0) // token_tiles).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    """Write one tile of `out[part]`: the sum over that part's SPAN columns.
+
+    A step takes WIDTH columns. With several SLICES, each warp sums its own share of them.
+    """
+    _follow(EARLY)
+    token = tl.arange(0, TOKENS).to(tl.int64)
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     part = tl.program_id(1)
-    # Beyond an edge, read the last row again. The store drops the result.
-    inputs = x + tl.minimum(token, tokens - 1)[None, :] * COLUMNS
+    # Beyond the edge, read the last row again. The store drops the result.
     read = tl.minimum(row, rows - 1)
     DTYPE: tl.constexpr = x.dtype.element_ty
-    total = tl.zeros((ROWS, TOKENS), tl.float32)
+    total = tl.zeros((SLICES, ROWS, TOKENS) if SLICES > 1 else (ROWS, TOKENS), tl.float32)
     for step in range(tl.cdiv(tl.minimum(SPAN, COLUMNS - part * SPAN), WIDTH)):
         start = part * SPAN + step * WIDTH
         if GROUP > 0:
             tile = _int4_tile(weight, scale, read, start, COLUMNS, WIDTH, DTYPE, GROUP)
         else:
             tile = _byte_tile(weight, read, start, COLUMNS, WIDTH, DTYPE)
-        # The weights go first: tensor cores can take that operand from registers.
         column = start + tl.arange(0, WIDTH)[:, None]
-        total = tl.dot(tile, _load(inputs, column, COLUMNS, WIDTH), total)
+        present = (token < tokens)[None, :]
+        if COLUMNS % WIDTH:
+            present &= column < COLUMNS
+        inputs = tl.load(x + token[None, :] * COLUMNS + column, mask=present, other=0.0)
+        if SLICES > 1:
+            tile = tile.reshape(ROWS, SLICES, WIDTH // SLICES).permute(1, 0, 2)
+            inputs = inputs.reshape(SLICES, WIDTH // SLICES, TOKENS)
+        # The weights go first: tensor cores can take that operand from registers.
+        total = tl.dot(tile, inputs, total)
+    if SLICES > 1:
+        total = tl.sum(total, 0)
     if GROUP == 0:
         total *= _row_factor(weight, scale, read)
     if bias is not None:
@@ -118,8 +139,9 @@ def matmul(
 
 
 @triton.jit(do_not_specialize=["size"])
-def add_parts(parts, out, size, PARTS: tl.constexpr, WIDTH: tl.constexpr):
+def add_parts(parts, out, size, PARTS: tl.constexpr, WIDTH: tl.constexpr, EARLY: tl.constexpr):
     """Add in a fixed order, which atomics would not: a request gives the same bits each time."""
+    _follow(EARLY)
     index = tl.program_id(0).to(tl.int64) * WIDTH + tl.arange(0, WIDTH)
     source = parts + index
     total = tl.zeros((WIDTH,), tl.float32)

@@ -17,23 +17,38 @@ from vllm_ext_ascend.weights.scheme import FP8, GROUPS, INT8, Scheme
 
 
 class Tile(NamedTuple):
+    """How up to `tokens` tokens are multiplied. `blocks` is how many to give each processor."""
+
     tokens: int
     rows: int
     width: int
+    slices: int
+    warps: int
     stages: int
+    blocks: int
 
 
 _SCHEMES = {FP8, INT8, *(Scheme(4, group) for group in GROUPS)}
-# Estimates, each small enough for the 99 KiB of shared memory of sm_86 and sm_89.
-_TILES = Tile(16, 64, 128, stages=4), Tile(64, 64, 128, stages=3)
-_BLOCKS_PER_PROCESSOR = 3
-_MOST_PARTS = 16
+# Each is about the fastest on an H100 over int4 and FP8 matrices from 2048 x 2048 to 14336 x 4096,
+# among those that fit the 99 KiB of shared memory of sm_86 and sm_89.
+_TILES = (
+    Tile(tokens=8, rows=16, width=256, slices=4, warps=4, stages=5, blocks=1),
+    Tile(tokens=16, rows=16, width=256, slices=4, warps=4, stages=4, blocks=1),
+    Tile(tokens=32, rows=64, width=128, slices=1, warps=4, stages=3, blocks=3),
+    Tile(tokens=64, rows=64, width=128, slices=1, warps=4, stages=4, blocks=1),
+)
+_PARTS = 8, 4, 2
 _EXPAND_ROWS, _EXPAND_WIDTH = 8, 512
 _ADD_WIDTH = 512
 
 
 def processors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def launches_early(device: torch.device) -> bool:
+    """Whether the GPU has programmatic dependent launch."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
 
 
 class Triton(BlockedKernel):
@@ -45,7 +60,9 @@ class Triton(BlockedKernel):
     def __init__(self, matmul: Matmul, device: torch.device) -> None:
         super().__init__(matmul, device)
         self._group = matmul.scheme.group or 0
+        self._tiles = _TILES if matmul.dtype in HALVES else ()
         self._processors = processors(device)
+        self._early = dict.fromkeys(("EARLY", "launch_pdl"), launches_early(device))
 
     @classmethod
     def takes(cls, matmul: Matmul, device: torch.device) -> bool:
@@ -67,8 +84,7 @@ class Triton(BlockedKernel):
         return functional.linear(x, dense, bias)
 
     def _tile(self, tokens: int) -> Tile | None:
-        tiles = _TILES if self.matmul.dtype in HALVES else ()
-        return next((tile for tile in tiles if tokens <= tile.tokens), None)
+        return next((tile for tile in self._tiles if tokens <= tile.tokens), None)
 
     def _fused(
         self,
@@ -78,26 +94,28 @@ class Triton(BlockedKernel):
         scales: torch.Tensor,
         bias: torch.Tensor | None,
     ) -> torch.Tensor:
-        """There are too few tiles to fill the GPU, so each tile's sum is split."""
+        """Where the tiles are too few to fill the GPU, each tile's sum is split into parts."""
         (tokens, columns), rows = x.shape, len(codes)
         tiles = triton.cdiv(rows, tile.rows)
-        wanted = min(_BLOCKS_PER_PROCESSOR * self._processors // tiles, _MOST_PARTS)
-        span = tile.width * max(triton.cdiv(columns, tile.width * max(wanted, 1)), 2)
+        wanted = next((n for n in _PARTS if n * tiles <= tile.blocks * self._processors), 1)
+        span = tile.width * max(triton.cdiv(columns, tile.width * wanted), 2)
         count = triton.cdiv(columns, span)
         out = x.new_empty((tokens, rows))
         parts = x.new_empty((count, tokens, rows), dtype=torch.float32) if count > 1 else out
         triton_code.matmul[tiles, count](
             *(x, codes, scales, bias, parts, tokens, rows),
-            *(columns, self._group, tile.tokens, tile.rows, tile.width, span),
+            *(columns, self._group, tile.tokens, tile.rows, tile.width, tile.slices, span),
+            num_warps=tile.warps,
             num_stages=tile.stages,
+            **self._early,
         )
         if count > 1:
             grid = (triton.cdiv(out.numel(), _ADD_WIDTH),)
-            triton_code.add_parts[grid](parts, out, out.numel(), count, _ADD_WIDTH)
+            triton_code.add_parts[grid](parts, out, out.numel(), count, _ADD_WIDTH, **self._early)
         return out
 
     def token_counts(self) -> Sequence[int]:
-        return 3, *(tile.tokens + 1 for tile in _TILES)
+        return 3, *(tile.tokens + 1 for tile in self._tiles)
 
     def variant(self, tokens: int) -> str:
         return f"{self.name} {'fused' if self._tile(tokens) else 'expanded'}"

@@ -4,8 +4,6 @@ R is Sylvester's Hadamard matrix, times the largest power of two that keeps it f
 vector. Its entries are exact in 16 bits, which 1/√128 is not. A layer holds W·R⁻¹ and meets x·R.
 """
 
-import functools
-
 import torch
 
 _FACTOR = 32
@@ -13,7 +11,7 @@ _FACTOR = 32
 
 def rotation_matrix(block: int) -> torch.Tensor:
     """Return R on the host, in float32. It is symmetric."""
-    return _signs(block) * _gain(block)
+    return _hadamard(block, torch.full((1, 1), _gain(block), dtype=torch.float32, device="cpu"))
 
 
 def rotate(values: torch.Tensor, block: int) -> torch.Tensor:
@@ -30,18 +28,18 @@ def _gain(block: int) -> float:
     return 2.0 ** -(block.bit_length() // 2)
 
 
-@functools.cache
-def _signs(block: int) -> torch.Tensor:
-    if block == 1:
-        return torch.ones(1, 1, dtype=torch.float32, device="cpu")
-    half = _signs(block // 2)
+def _hadamard(size: int, corner: torch.Tensor) -> torch.Tensor:
+    """Grow the matrix on its first entry's device, since a graph cannot copy from the host."""
+    if size == 1:
+        return corner
+    half = _hadamard(size // 2, corner)
     return torch.cat([torch.cat([half, half], 1), torch.cat([half, -half], 1)])
 
 
 def _transform(values: torch.Tensor, block: int, gain: float) -> torch.Tensor:
     """A wide matrix is the Kronecker product of two narrow ones, which cost far less."""
     inner = block if block <= 2 * _FACTOR else _FACTOR
-    result = values.reshape(-1, inner) @ (_signs(inner) * gain).to(values)
+    result = values.reshape(-1, inner) @ _hadamard(inner, values.new_full((1, 1), gain))
     if outer := block // inner * (block > inner):
-        result = _signs(outer).to(values) @ result.view(-1, outer, inner)
+        result = _hadamard(outer, values.new_ones((1, 1))) @ result.view(-1, outer, inner)
     return result.view(values.shape)

@@ -54,7 +54,7 @@ def test_a_model_too_large_to_write_is_refused_at_once(cli, dense, out, monkeypa
     source = dense("untied_llama")
     monkeypatch.setattr(own_text, "free_bytes", lambda _: 2**29)
     monkeypatch.setattr(Source, "read", None)
-    error = cli("quantize", source, "-o", out, "--scheme", "w4a8", fails=True)
+    error = cli("quantize", source, "-o", out, "--scheme", "w4a8", "--device", "cpu", fails=True)
     assert "needs 0.5 GiB on cpu" in error
     assert "--calibrate CORPUS" in error
     assert "--no-calibrate" in error

@@ -26,6 +26,7 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     blocks: int
+    early: bool = True
 
 
 _SCHEMES = {FP8, INT8, *(Scheme(4, group) for group in GROUPS)}
@@ -34,7 +35,7 @@ _SCHEMES = {FP8, INT8, *(Scheme(4, group) for group in GROUPS)}
 _TILES = (
     Tile(tokens=8, rows=16, width=256, slices=4, warps=4, stages=5, blocks=1),
     Tile(tokens=16, rows=16, width=256, slices=4, warps=4, stages=4, blocks=1),
-    Tile(tokens=32, rows=64, width=128, slices=1, warps=4, stages=3, blocks=3),
+    Tile(tokens=32, rows=64, width=128, slices=1, warps=4, stages=3, blocks=3, early=False),
     Tile(tokens=64, rows=64, width=128, slices=1, warps=4, stages=4, blocks=1),
 )
 _PARTS = 8, 4, 2
@@ -62,7 +63,7 @@ class Triton(BlockedKernel):
         self._group = matmul.scheme.group or 0
         self._tiles = _TILES if matmul.dtype in HALVES else ()
         self._processors = processors(device)
-        self._early = dict.fromkeys(("EARLY", "launch_pdl"), launches_early(device))
+        self._early = launches_early(device)
 
     @classmethod
     def takes(cls, matmul: Matmul, device: torch.device) -> bool:
@@ -102,16 +103,17 @@ class Triton(BlockedKernel):
         count = triton.cdiv(columns, span)
         out = x.new_empty((tokens, rows))
         parts = x.new_empty((count, tokens, rows), dtype=torch.float32) if count > 1 else out
+        early = dict.fromkeys(("EARLY", "launch_pdl"), self._early and tile.early)
         triton_code.matmul[tiles, count](
             *(x, codes, scales, bias, parts, tokens, rows),
             *(columns, self._group, tile.tokens, tile.rows, tile.width, tile.slices, span),
             num_warps=tile.warps,
             num_stages=tile.stages,
-            **self._early,
+            **early,
         )
         if count > 1:
             grid = (triton.cdiv(out.numel(), _ADD_WIDTH),)
-            triton_code.add_parts[grid](parts, out, out.numel(), count, _ADD_WIDTH, **self._early)
+            triton_code.add_parts[grid](parts, out, out.numel(), count, _ADD_WIDTH, **early)
         return out
 
     def token_counts(self) -> Sequence[int]:

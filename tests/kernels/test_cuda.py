@@ -63,7 +63,7 @@ def test_the_check_compiles_all_that_will_serve():
     with triton_host.compiled_for(90) as checked:
         launch(INT4, 2048, torch.bfloat16)
     with triton_host.compiled_for(90) as served:
-        launch(INT4, 2048, torch.bfloat16, counts=(1, 8, 16, 32, 64, 256))
+        launch(INT4, 2048, torch.bfloat16, counts=(1, 8, 16, 32, 64, 128, 256))
     assert {binary.hash for binary in served} == {binary.hash for binary in checked}
 
 

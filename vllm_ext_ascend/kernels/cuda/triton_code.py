@@ -105,8 +105,9 @@ def matmul(
     A step takes WIDTH columns. With several SLICES, each warp sums its own share of them.
     """
     _follow(EARLY)
-    token = tl.arange(0, TOKENS).to(tl.int64)
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    token_tiles = tl.cdiv(tokens, TOKENS)
+    token = (tl.program_id(0) % token_tiles).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
+    row = (tl.program_id(0) // token_tiles).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     part = tl.program_id(1)
     # Beyond the edge, read the last row again. The store drops the result.
     read = tl.minimum(row, rows - 1)

@@ -17,8 +17,9 @@ from vllm_ext_ascend.weights.scheme import FP8, GROUPS, INT8, Scheme
 
 
 class Tile(NamedTuple):
-    """How up to `tokens` tokens are multiplied. `blocks` is how many to give each processor."""
+    """How up to `most` tokens are multiplied. `blocks` is how many to give each processor."""
 
+    most: int
     tokens: int
     rows: int
     width: int
@@ -33,10 +34,11 @@ _SCHEMES = {FP8, INT8, *(Scheme(4, group) for group in GROUPS)}
 # Each is about the fastest on an H100 over int4 and FP8 matrices from 2048 x 2048 to 14336 x 4096,
 # among those that fit the 99 KiB of shared memory of sm_86 and sm_89.
 _TILES = (
-    Tile(tokens=8, rows=16, width=256, slices=4, warps=4, stages=5, blocks=1),
-    Tile(tokens=16, rows=16, width=256, slices=4, warps=4, stages=4, blocks=1),
-    Tile(tokens=32, rows=64, width=128, slices=1, warps=4, stages=3, blocks=3, early=False),
-    Tile(tokens=64, rows=64, width=128, slices=1, warps=4, stages=4, blocks=1),
+    Tile(8, tokens=8, rows=16, width=256, slices=4, warps=4, stages=5, blocks=1),
+    Tile(16, tokens=16, rows=16, width=256, slices=4, warps=4, stages=4, blocks=1),
+    Tile(32, tokens=32, rows=64, width=128, slices=1, warps=4, stages=3, blocks=3, early=False),
+    Tile(64, tokens=64, rows=64, width=128, slices=1, warps=4, stages=4, blocks=1),
+    Tile(128, tokens=64, rows=64, width=128, slices=1, warps=4, stages=3, blocks=3, early=False),
 )
 _PARTS = 8, 4, 2
 _EXPAND_ROWS, _EXPAND_WIDTH = 8, 512
@@ -53,7 +55,7 @@ def launches_early(device: torch.device) -> bool:
 
 
 class Triton(BlockedKernel):
-    """Up to 64 tokens, one kernel decodes and multiplies. More are left to cuBLAS."""
+    """Up to 128 tokens, one kernel decodes and multiplies. More are left to cuBLAS."""
 
     name = "triton"
     most_weights = EXPANDED_WEIGHTS
@@ -85,7 +87,7 @@ class Triton(BlockedKernel):
         return functional.linear(x, dense, bias)
 
     def _tile(self, tokens: int) -> Tile | None:
-        return next((tile for tile in self._tiles if tokens <= tile.tokens), None)
+        return next((tile for tile in self._tiles if tokens <= tile.most), None)
 
     def _fused(
         self,
@@ -97,7 +99,7 @@ class Triton(BlockedKernel):
     ) -> torch.Tensor:
         """Where the tiles are too few to fill the GPU, each tile's sum is split into parts."""
         (tokens, columns), rows = x.shape, len(codes)
-        tiles = triton.cdiv(rows, tile.rows)
+        tiles = triton.cdiv(rows, tile.rows) * triton.cdiv(tokens, tile.tokens)
         wanted = next((n for n in _PARTS if n * tiles <= tile.blocks * self._processors), 1)
         span = tile.width * max(triton.cdiv(columns, tile.width * wanted), 2)
         count = triton.cdiv(columns, span)
@@ -117,7 +119,7 @@ class Triton(BlockedKernel):
         return out
 
     def token_counts(self) -> Sequence[int]:
-        return 3, *(tile.tokens + 1 for tile in self._tiles)
+        return 3, *(tile.most + 1 for tile in self._tiles)
 
     def variant(self, tokens: int) -> str:
         return f"{self.name} {'fused' if self._tile(tokens) else 'expanded'}"

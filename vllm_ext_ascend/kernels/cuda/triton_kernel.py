@@ -24,7 +24,6 @@ class Tile(NamedTuple):
     rows: int
     width: int
     slices: int
-    warps: int
     stages: int
     blocks: int
     early: bool = True
@@ -34,11 +33,11 @@ _SCHEMES = {FP8, INT8, *(Scheme(4, group) for group in GROUPS)}
 # Each is about the fastest on an H100 over int4 and FP8 matrices from 2048 x 2048 to 14336 x 4096,
 # among those that fit the 99 KiB of shared memory of sm_86 and sm_89.
 _TILES = (
-    Tile(8, tokens=8, rows=16, width=256, slices=4, warps=4, stages=5, blocks=1),
-    Tile(16, tokens=16, rows=16, width=256, slices=4, warps=4, stages=4, blocks=1),
-    Tile(32, tokens=32, rows=64, width=128, slices=1, warps=4, stages=3, blocks=3, early=False),
-    Tile(64, tokens=64, rows=64, width=128, slices=1, warps=4, stages=4, blocks=1),
-    Tile(128, tokens=64, rows=64, width=128, slices=1, warps=4, stages=3, blocks=3, early=False),
+    Tile(8, tokens=8, rows=16, width=256, slices=4, stages=5, blocks=1),
+    Tile(16, tokens=16, rows=16, width=256, slices=4, stages=4, blocks=1),
+    Tile(32, tokens=32, rows=64, width=128, slices=1, stages=3, blocks=3, early=False),
+    Tile(64, tokens=64, rows=64, width=128, slices=1, stages=4, blocks=1),
+    Tile(128, tokens=64, rows=64, width=128, slices=1, stages=3, blocks=3, early=False),
 )
 _PARTS = 8, 4, 2
 _EXPAND_ROWS, _EXPAND_WIDTH = 8, 512
@@ -109,7 +108,6 @@ class Triton(BlockedKernel):
         triton_code.matmul[tiles, count](
             *(x, codes, scales, bias, parts, tokens, rows),
             *(columns, self._group, tile.tokens, tile.rows, tile.width, tile.slices, span),
-            num_warps=tile.warps,
             num_stages=tile.stages,
             **early,
         )

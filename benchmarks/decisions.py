@@ -24,6 +24,7 @@ from examples.server import COMMAND, serving
 from vllm_ext_ascend.head import classifier
 from vllm_ext_ascend.head.examples import Example, read_examples
 from vllm_ext_ascend.head.quality import quality
+from vllm_ext_ascend.head.selection import name_examples
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 PARTS = ("text", "fitted", "encoder", "speed", "sharing")
@@ -101,7 +102,7 @@ def by_encoder(
         targets = torch.tensor([names.index(item.label) for item in items])
         return torch.nn.functional.normalize(torch.stack(means)), targets
 
-    named, _ = embed([Example(name.replace("_", " "), name, "") for name in names])
+    named, _ = embed(name_examples(examples))
     fitted, (features, targets) = classifier.fit(*embed(examples), named), embed(tests)
     probabilities = (features @ fitted.weight.T + fitted.bias).softmax(1)
     yield from judged("all-MiniLM-L6-v2, same classifier", probabilities, targets, ours=False)

@@ -35,14 +35,19 @@ class Fitted:
     quality: Quality
 
 
-def encode_examples(
-    tokenizer: Any, wordings: Sequence[Wording], examples: Sequence[Example], context: int | None
-) -> list[Prompts]:
+def name_examples(examples: Sequence[Example]) -> list[Example]:
+    """Return each class's name, in words, as an example of it. They are in sorted order."""
     places = {example.label: example.place for example in reversed(examples)}
-    names = [
+    return [
         Example(label.replace("_", " "), label, f"the label of {place}")
         for label, place in sorted(places.items())
     ]
+
+
+def encode_examples(
+    tokenizer: Any, wordings: Sequence[Wording], examples: Sequence[Example], context: int | None
+) -> list[Prompts]:
+    names = name_examples(examples)
 
     def encode(frame: FittedPrompt, example: Example) -> list[int]:
         ids = frame.encode(example.text)

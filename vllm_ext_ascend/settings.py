@@ -33,7 +33,9 @@ class Settings(BaseModel, frozen=True, extra="forbid"):
     draft_length: Literal["auto"] | None = Field(
         default=None, description='"auto" or absent; num_speculative_tokens sets a fixed length'
     )
-    weights: Literal["int8"] | None = Field(default=None, description='"int8" or absent')
+    weights: Literal["int8", "int4"] | None = Field(
+        default=None, description='"int8", "int4" or absent'
+    )
     activations: Literal["int8"] | None = Field(default=None, description='"int8" or absent')
 
     @property

@@ -54,7 +54,8 @@ def test_labels(llama, on, options):
 
 
 @pytest.mark.parametrize(
-    ("on", "options"), [case("A2"), case("A2", tensor_parallel_size=2), case("310P"), *on_devices()]
+    ("on", "options"),
+    [case("A2"), case("A2", tensor_parallel_size=2), case("310P"), *on_devices(graphs=True)],
 )
 def test_a_head_file_replaces_an_untied_head(tiny, tmp_path, on, options):
     folder, ids = tiny("untied_llama", quantized=True), [299, 7, 150]

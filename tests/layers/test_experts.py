@@ -95,12 +95,13 @@ def handed_to_vllms_kernels(folder, quantization):
     from vllm.model_executor.model_loader import get_model
 
     from vllm_ext_ascend.layers import methods
-    from vllm_ext_ascend.layers.experts import cuda
+    from vllm_ext_ascend.layers.experts import cuda, fused
 
     upstream = cuda.upstream
     upstream.select_wna16_moe_backend = lambda **_: (upstream.WNA16MoEBackend.TRITON, None)
     upstream.CompressedTensorsWNA16MoEMethod.process_weights_after_loading = lambda *_: None
     upstream.CompressedTensorsWNA16MoEMethod.is_monolithic = False
+    fused._can_run_alone = lambda _: False
     methods.KernelExpertsMethod = cuda.VllmExpertsMethod
     with configured(folder, quantization=quantization, dtype="bfloat16") as config:
         (layer,) = (

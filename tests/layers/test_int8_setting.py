@@ -41,7 +41,7 @@ def case(on, model, **options):
         case("310P", "qwen3_next"),
         case("cpu", "phi3", **TWO_RANKS),
         case("cpu", "deepseek_v3", dtype="float16", **EXPERT_RANKS),
-        case("cuda", "deepseek_v3"),
+        case("cuda", "deepseek_v3", graphs=True),
         case("npu", "deepseek_v3"),
     ],
 )
@@ -54,8 +54,9 @@ def test_a_dense_checkpoint_is_held_as_int8(tiny, capsys, on, model, options):
     assert "failed its check" not in log
     dtypes = {name: dtype for name, (dtype, _) in tensors.items()}
     converted = ("o_proj.weight", "gate_up_proj.weight", "w13_weight", "w2_weight")
-    assert {dtypes[name] for name in dtypes if name.endswith(converted)} == {"torch.int8"}
-    assert not [name for name in dtypes if "gate.weight" in name and dtypes[name] == "torch.int8"]
+    codes = "torch.int32" if on == "cuda" else "torch.int8"  # Humming holds four in a word.
+    assert {dtypes[name] for name in dtypes if name.endswith(converted)} == {codes}
+    assert not [name for name in dtypes if "gate.weight" in name and dtypes[name] == codes]
 
 
 @pytest.mark.parametrize(("on", "layout"), [("A2", "gptq"), ("cpu", "awq")])

@@ -29,11 +29,13 @@ def decode_with(llm, adapter):
 
 @pytest.mark.parametrize(
     ("on", "layout"),
-    [("cpu", "fp8_int4"), ("cpu", "gptq"), ("cpu", "rotated"), ("A2", "rotated"), ("cpu", "w4a8")],
+    [("cpu", "fp8_int4"), ("cpu", "gptq"), ("cpu", "rotated"), ("A2", "rotated"), ("cpu", "w4a8")]
+    + [pytest.param("cuda", layout, marks=pytest.mark.cuda) for layout in ("gptq", "rotated")],
 )
 @torch.no_grad()
 def test_an_adapter_changes_quantized_layers(tiny, tmp_path, on, layout):
     options = {"enable_lora": True, "lora_target_modules": TARGETS, "dtype": "bfloat16"}
+    options["graphs"] = on == "cuda"
     base = reference = tiny("llama", quantized=True)
     if layout == "gptq":
         base = layouts.save(tiny("llama"), tmp_path / "base", layout, {LINEARS: Spec(group=64)})

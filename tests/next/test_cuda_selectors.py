@@ -13,6 +13,7 @@ from tests.kernels.cases import CPU, random_weight
 from tests.support import gpu_double
 from tests.support.engine import in_process
 from vllm_ext_ascend.kernels import Matmul
+from vllm_ext_ascend.kernels.check import check
 from vllm_ext_ascend.kernels.cuda.vllm_kernel import Vllm, without_an_engine
 from vllm_ext_ascend.kernels.rotating import fitted
 from vllm_ext_ascend.layers.options import Options
@@ -29,6 +30,13 @@ EXPERTS = [*LINEAR, Scheme(8, 128, floating=True), Scheme(4, 16, floating=True)]
 SHAPES = [(256, 256), (200, 384), (128, 128)]
 # The hidden size and the experts' own. Marlin needs a multiple of 128 for the first.
 EXPERT_SHAPES = [(256, 128), (192, 64)]
+# A group as wide as a matrix is read as one scale a row, and a short last group as a narrower one.
+UNLIKE = [
+    (Scheme(4, 64, True), Scheme(4, None, True)),
+    (Scheme(4, 128), Scheme(4)),
+    (Scheme(4, 128), Scheme(4, 32)),
+    (Scheme(8), Scheme(8, 32)),
+]
 
 
 def error(got, expected):
@@ -62,6 +70,12 @@ def errors_with_and_without_the_lowest_code():
     return [error(kernel.apply(x, held, None), x.double() @ values.T) for held, values in pairs]
 
 
+def fault_at_four_rows(scheme):
+    """As a gated delta net's gates may have."""
+    matmul = Matmul(scheme, 4, 128, HALF, HALF)
+    return check(Vllm(matmul, CPU)).problem if Vllm.takes(matmul, CPU) else None
+
+
 def moe_config(hidden, inner):
     from vllm.model_executor.layers.fused_moe import config
     from vllm.model_executor.layers.fused_moe.activation import MoEActivation
@@ -79,7 +93,7 @@ def moe_config(hidden, inner):
     )
 
 
-def projections(scheme, hidden, inner):
+def projections(scheme, hidden, inner, down=None):
     shapes = {
         "gate_proj": (inner, hidden),
         "up_proj": (inner, hidden),
@@ -87,28 +101,30 @@ def projections(scheme, hidden, inner):
     }
     leaves = {"codes": Role.CODES, "scales": Role.SCALES}
     leaves |= {"zeros": Role.ZEROS} if scheme.zero_points else {}
+    schemes = dict.fromkeys(shapes, scheme) | {"down_proj": down or scheme}
     return {
-        name: StoredModule(f"mlp.experts.0.{name}", scheme, *shape, "BF16", False, leaves)
+        name: StoredModule(f"mlp.experts.0.{name}", schemes[name], *shape, "BF16", False, leaves)
         for name, shape in shapes.items()
     }
 
 
-def experts(scheme, hidden, inner):
+def experts(scheme, hidden, inner, down=None):
     """Return vLLM's backend, and the error of the tensors that it is handed."""
     from vllm_ext_ascend.layers.experts import cuda, weights
 
     layer, dense = torch.nn.Module(), {}
     layer.params_dtype, moe = HALF, moe_config(hidden, inner)
     for prefix, shape in {"w13_": (2 * inner, hidden), "w2_": (hidden, inner)}.items():
-        weight, dense[prefix] = random_weight(scheme, 2, *shape)
+        weight, dense[prefix] = random_weight((prefix == "w2_" and down) or scheme, 2, *shape)
         for leaf in ("codes", "scales", "zeros"):
             if (tensor := getattr(weight, leaf)) is not None:
                 layer.register_parameter(prefix + leaf, torch.nn.Parameter(tensor, False))
-    held = weights.ExpertWeights(None, projections(scheme, hidden, inner), Options("cuda"), "")
+    options = Options("cuda", rotates_experts=False)
+    held = weights.ExpertWeights(None, projections(scheme, hidden, inner, down), options, "")
     held._dtype, method = HALF, cuda.VllmExpertsMethod(held, moe)
     upstream = cuda.upstream.CompressedTensorsWNA16MoEMethod
     with mock.patch.object(upstream, "process_weights_after_loading"):
-        method.process_weights_after_loading(layer)
+        method.hand_over(layer, {prefix: held.loaded(layer, prefix) for prefix in dense})
     errors = [error(decoded(layer, prefix, method.num_bits), dense[prefix]) for prefix in dense]
     return SimpleNamespace(kernel=method.wna16_backend.name, error=max(errors))
 
@@ -171,10 +187,12 @@ def survey(capability):
         return SimpleNamespace(
             linear={(s, *shape): linear(s, *shape) for s in LINEAR for shape in SHAPES},
             experts={case: experts(*case) for case in fitting(EXPERTS, EXPERT_SHAPES)},
+            unlike=[experts(up, 256, 64, down) for up, down in UNLIKE],
             stock={case: stock_takes_experts(*case) for case in fitting(INTEGERS, EXPERT_SHAPES)},
             stock_w8a8=stock_takes_w8a8(),
             recoded=errors_with_and_without_the_lowest_code(),
             draft=draft_kernel(),
+            narrow=[fault_at_four_rows(scheme) for scheme in (FP8, Scheme(4, 16), Scheme(4, 32))],
         )
 
 
@@ -196,9 +214,14 @@ def test_a_weight_that_humming_recodes_leaves_its_neighbours_right(gpu):
     assert max(gpu.recoded) < 0.006
 
 
+def test_no_layer_goes_to_a_kernel_that_refuses_its_shape(gpu):
+    assert gpu.narrow == [None] * 3
+
+
 def test_no_weight_is_held_twice(gpu):
+    """Humming pads a matrix to a multiple of 256 rows, and the others to one of 128."""
     for (scheme, rows, _), found in gpu.linear.items():
-        assert rows % 128 or found.share < 1.05, scheme
+        assert rows % (256 if "Humming" in found.kernel else 128) or found.share < 1.05, scheme
 
 
 def test_the_fast_kernels_are_the_ones_selected(gpu):
@@ -214,6 +237,10 @@ def test_all_experts_get_a_backend_that_keeps_them_compressed(gpu):
         rounded = scheme.floating or scheme.rotation or (scheme.bits == 8 and scheme.zero_points)
         assert found.error < (0.02 if rounded else 1e-9), (scheme, shape)
         assert found.kernel != "EMULATION", (scheme, shape)
+
+
+def test_experts_whose_matrices_have_different_groups_stay_exact(gpu):
+    assert [found.error < 1e-9 for found in gpu.unlike] == [True] * len(UNLIKE)
 
 
 def test_serve_steps_in_exactly_where_stock_would_stop(gpu):

@@ -42,7 +42,7 @@ def judged(llm):
         case("A2", graphs=True, tensor_parallel_size=2, enable_expert_parallel=True),
         case("A3", dtype="bfloat16"),
         case("950"),
-        *on_devices(),
+        *on_devices(graphs=True),
     ],
 )
 def test_w4a8_needs_no_flag(moe, capsys, on, options):
@@ -54,6 +54,9 @@ def test_w4a8_needs_no_flag(moe, capsys, on, options):
     if on in ("A2", "A3", "950"):
         assert log.count("w4a8 kernel") >= 4
         assert "npu_weight_quant_batchmatmul" not in result.activity["calls"]
+    if on == "cuda":
+        assert "rounded to" not in log
+        assert "on vLLM's Humming kernel" in log
 
 
 @pytest.mark.parametrize("on", ["cpu", "A2"])
@@ -73,10 +76,10 @@ def test_ranks_may_not_split_a_block(moe, capsys):
     assert "block of 64; pass --enable-expert-parallel" in capsys.readouterr().out
 
 
-def test_a_gpu_holds_rotated_experts_unrotated():
-    """vLLM's kernels there would take the codes and drop the rotation."""
+def test_a_gpu_without_humming_holds_rotated_experts_unrotated():
+    """vLLM's other kernels would take the codes and drop the rotation."""
     stored = Scheme(4, inputs=Inputs.INT8, rotation=64)
-    assert Options("cuda").experts(stored, 256, 128, torch.bfloat16) == INT8
+    assert Options("cuda", rotates_experts=False).experts(stored, 256, 128, torch.bfloat16) == INT8
 
 
 def test_another_rotation_is_refused(moe):

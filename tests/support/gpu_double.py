@@ -5,16 +5,19 @@ stand-ins keep codes in the order in which they get them, where the real kernels
 """
 
 import sys
-from types import SimpleNamespace
 from unittest import mock
 
 import torch
+
+from tests.support import humming_double
+from tests.support.humming_double import unpack
 
 
 def pose_as(capability):
     """For the rest of the process. `capability` is 80, 90 or 100."""
     from vllm.platforms import PlatformEnum, current_platform
     from vllm.platforms.interface import DeviceCapability
+    from vllm.v1.worker.workspace import init_workspace_manager
 
     sys.modules["vllm.vllm_flash_attn"] = mock.MagicMock()  # It would load CUDA's library.
     platform, found = type(current_platform), DeviceCapability(*divmod(capability, 10))
@@ -22,7 +25,9 @@ def pose_as(capability):
     platform.get_device_capability = classmethod(lambda *_, **__: found)
     platform.num_compute_units = classmethod(lambda *_, **__: 2)
     _supply_operators(capability)
-    _supply_humming(capability)
+    torch.cuda.get_device_capability = lambda *_: tuple(found)
+    humming_double.install(capability)
+    init_workspace_manager(torch.device("cpu"))
 
 
 def _supply_operators(capability):
@@ -44,24 +49,6 @@ def _supply_operators(capability):
     )
     marlin_utils.get_marlin_workspace = lambda _: None
     torch.ops._C.marlin_gemm = _marlin
-
-
-def _supply_humming(capability):
-    from humming import device, ops
-    from vllm.utils import humming
-
-    device.DeviceInfo.sm_version, ops.convert_weight = capability, _humming_recode
-    torch.cuda._exchange_device = torch.cuda._maybe_exchange_device = lambda index: index
-    torch.accelerator.current_device_index = lambda: 0
-    vars(humming).update(
-        prepare_and_transform_humming_tensors=_humming_prepare,
-        humming_forward=_humming,
-    )
-
-
-def unpack(words, bits):
-    """Return the unsigned codes that int32 words hold along their last dimension."""
-    return ((words[..., None] >> torch.arange(0, 32, bits)) & (2**bits - 1)).flatten(-2)
 
 
 def _product(x, codes, scales, offset):
@@ -115,32 +102,3 @@ def _machete(a, b_q, b_type, b_group_zeros, b_group_scales, b_group_size):
     assert b_group_scales.dtype == a.dtype and b_group_scales.is_contiguous()
     offset = -b_type.bias * b_group_scales.double() if b_group_zeros is None else b_group_zeros
     return _product(a, unpack(b_q.T, b_type.size_bits).T, b_group_scales, offset)
-
-
-def _humming_recode(words, source, target, check_only=False, inplace=False):
-    """From unsigned codes to a sign and a magnitude, which cannot hold the lowest code."""
-    bits = int(source.removeprefix("uint"))
-    values = unpack(words, bits) - 2 ** (bits - 1)
-    if check_only:
-        return values.min() > -(2 ** (bits - 1))
-    codes = (values.abs() + (values < 0) * 2 ** (bits - 1)).unflatten(-1, (-1, 32 // bits))
-    return (codes << torch.arange(0, 32, bits)).sum(-1).int()
-
-
-def _humming_prepare(tensors, weight_schema, **_):
-    mode = SimpleNamespace(should_quantize=False, has_secondary_scale=False)
-    config = SimpleNamespace(input_quant_mode=mode, kind=weight_schema.b_dtype)
-    read = tensors.keys() & {"weight", "weight_scale", "zero_point"}
-    return config, {name: tensors[name].clone() for name in read}
-
-
-def _humming(config, inputs, weight, weight_scale, zero_point, bias, **_):
-    assert bias is None
-    bits, scales = config.kind.num_bits, weight_scale.T.double()
-    codes = unpack(weight, bits).T
-    if config.kind.is_floating_point_type:
-        signed = codes % 2 ** (bits - 1) * (1 - 2 * (codes >> bits - 1))
-        values = _fp8(codes) if config.kind.exponent_bits else signed
-        return _product(inputs, values, scales, 0 * scales)
-    offset = 2 ** (bits - 1) if zero_point is None else unpack(zero_point.T, bits)
-    return _product(inputs, codes, scales, -offset * scales)

@@ -37,6 +37,8 @@ EXPERTS = {
     "moe_intermediate_size": 64,
     "shared_expert_intermediate_size": 64,
 }
+# Two value heads to a key head, as published. With one, stock vLLM stops on CUDA.
+QWEN3_NEXT = SMALL | DELTA_NET | EXPERTS | {"linear_num_value_heads": 4}
 VISION = {
     "depth": 2,
     "hidden_size": 64,
@@ -109,7 +111,7 @@ def deepseek_v3(folder, seed=0):
 
 
 def qwen3_next(folder):
-    config = transformers.Qwen3NextConfig(**SMALL, **DELTA_NET, **EXPERTS)
+    config = transformers.Qwen3NextConfig(**QWEN3_NEXT)
     save(transformers.Qwen3NextForCausalLM, config, folder)
 
 

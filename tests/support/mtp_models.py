@@ -26,15 +26,14 @@ LONGCAT = {
     "q_lora_rank": 256,
     "kv_lora_rank": 512,  # The one size that vLLM's CPU kernel has.
     "qk_nope_head_dim": 64,
-    "v_head_dim": 64,
+    "v_head_dim": 128,  # The least that CUDA's prefill takes.
     "max_position_embeddings": 512,
 }
-QWEN3_NEXT = models.SMALL | models.DELTA_NET | models.EXPERTS
 _OUTPUTS = ("o_proj.weight", "out_proj.weight", "down_proj.weight")
 
 
 def qwen3_next(folder, mixing, **changes):
-    config = transformers.Qwen3NextConfig(**QWEN3_NEXT | changes)
+    config = transformers.Qwen3NextConfig(**models.QWEN3_NEXT | changes)
     models.save(transformers.Qwen3NextForCausalLM, config, folder)
     source = f"model.layers.{config.layer_types.index('full_attention')}."
 

@@ -24,7 +24,7 @@ QUESTIONS = (
 )
 _COLUMN = 48
 # A compact head would hide all but its labels, so of a model's settings only these stay.
-_KEPT_SETTINGS = ("weights", "activations")
+_KEPT_SETTINGS = {"weights": ["int8", "int4"], "activations": ["int8"]}
 
 
 def add_to(commands: Commands) -> None:
@@ -47,9 +47,9 @@ def add_to(commands: Commands) -> None:
     parser.add_argument(
         "--quantization", "-q", help="vLLM's option, for OTHER alone; by default as `serve` sets it"
     )
-    for key in _KEPT_SETTINGS:
+    for key, choices in _KEPT_SETTINGS.items():
         parser.add_argument(
-            f"--{key}", choices=["int8"], help=f"the {settings.KEY} setting, for OTHER alone"
+            f"--{key}", choices=choices, help=f"the {settings.KEY} setting, for OTHER alone"
         )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("--max-kl", metavar="KL", type=float, help="exit with 3 above this KL")

@@ -1,6 +1,7 @@
 """Try a kernel on its device against the host: at its real shape, on each of its paths."""
 
 import math
+import traceback
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -46,7 +47,9 @@ def check(kernel: Kernel, experts: bool = False) -> Outcome:
 
 
 def describe(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())}"
+    """A bare assertion has no message, so its line stands for one."""
+    lines = [f"`{f.line}` in {f.name}" for f in traceback.extract_tb(error.__traceback__)[-1:]]
+    return f"{type(error).__name__}: {' '.join(str(error).split() or lines)}"
 
 
 class _Trial:

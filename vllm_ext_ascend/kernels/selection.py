@@ -43,12 +43,15 @@ def tuned(device: torch.device) -> Tuned:
         return Tuned((), str(error))
 
 
+def is_skipped(kernel: str) -> bool:
+    return kernel in (name.strip().lower() for name in os.environ.get(SKIP_VARIABLE, "").split(","))
+
+
 def candidates(
     matmul: Matmul, device: torch.device, experts: bool = False, repack: bool = True
 ) -> Iterator[type[Kernel]]:
-    skipped = {name.strip().lower() for name in os.environ.get(SKIP_VARIABLE, "").split(",")}
     for kind in (fitted(kind, matmul) for kind in tuned(device).kernels):
-        if kind.name in skipped:
+        if is_skipped(kind.name):
             continue
         takes = kind.takes_experts if experts else kind.takes
         if (repack or not kind.repacks) and takes(matmul, device):

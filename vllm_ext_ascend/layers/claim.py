@@ -24,9 +24,14 @@ def claim(original: Callable[[ModelConfig], None], model: ModelConfig) -> None:
     """It takes those that vllm-ascend cannot load, and any for which a setting needs it."""
     declared = model.model_arch_config.quantization_config or {}
     asked = getattr(model.hf_config, settings.KEY, None)
-    rounds_weights, rounds_inputs = (
-        isinstance(asked, dict) and asked.get(key) == "int8" for key in ("weights", "activations")
-    )
+    asked = asked if isinstance(asked, dict) else {}
+    rounds_weights = asked.get("weights") in ("int8", "int4")
+    rounds_inputs = asked.get("activations") == "int8"
+    if asked.get("weights") == "int4" and not model.is_moe:
+        raise InputError(
+            f'{settings.KEY}.weights is "int4", which is for routed experts, but the model has '
+            'none; pass "int8", or make an int4 checkpoint with `vllm-ext-ascend quantize`'
+        )
     if not declared and rounds_weights:
         modelslim = file_or_path_exists(model.model, MODELSLIM_FILE, model.revision)
         model.quantization = model.quantization or ("ascend" if modelslim else LOADER)

@@ -83,6 +83,7 @@ class ExtAscendConfig(QuantizationConfig):
         self.options = replace(
             self.options,
             int8_weights=bool(asked.weights or not self.layout),
+            int4_experts=asked.weights == "int4",
             int8_activations=bool(asked.activations),
         )
         if hf_config is not None:

@@ -1,7 +1,7 @@
-"""Layers that the checkpoint stores dense, rounded to int8 as each tensor arrives.
+"""Layers that the checkpoint stores dense, rounded as each tensor arrives.
 
-vLLM's own loader cuts a rank's share out into a buffer on the host, so the device never holds the
-16-bit weights.
+vLLM's own loader cuts a rank's share out into a buffer beside the tensor, which is on the host
+unless the loader reads to the device. So the device never holds the 16-bit model.
 """
 
 import itertools
@@ -67,7 +67,7 @@ def round_into(
         for part in (target.codes[rows], target.scales[rows]):
             part.copy_(torch.empty_like(part))
         return
-    buffer = torch.empty(target.codes.shape, dtype=tensor.dtype, device="cpu")
+    buffer = tensor.new_empty((target.rows, target.columns))
     buffer[rows] = 0  # A share may end in padding.
     cut(buffer)
     convert_into(target[rows], buffer[rows])

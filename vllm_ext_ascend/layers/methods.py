@@ -66,9 +66,9 @@ def _experts_method(
 
         return AscendExpertsMethod(weights, layer.moe_config, **ascend_options)
     if current_platform.is_cuda_alike():
-        from vllm_ext_ascend.layers.experts.cuda import VllmExpertsMethod
+        from vllm_ext_ascend.layers.experts.cuda import gpu_method
 
-        return VllmExpertsMethod(weights, layer.moe_config)
+        return gpu_method(weights, layer)
     return KernelExpertsMethod(weights, layer.moe_config)
 
 

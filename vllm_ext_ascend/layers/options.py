@@ -1,4 +1,4 @@
-"""The scheme in which a layer is held: the checkpoint's, or int8 by a setting or for the chip."""
+"""The scheme in which a layer is held: the checkpoint's, or another by a setting or the chip."""
 
 import os
 from dataclasses import dataclass, replace
@@ -8,12 +8,14 @@ import torch
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.kernels.ascend.chips import chip
 from vllm_ext_ascend.kernels.base import HALVES
+from vllm_ext_ascend.kernels.cuda.humming import FUSED_ROTATION
 from vllm_ext_ascend.weights.fp8_int4 import INT4
 from vllm_ext_ascend.weights.layout import Layout
-from vllm_ext_ascend.weights.scheme import FP8, INT8, W8A8, Inputs, Scheme, rotated
+from vllm_ext_ascend.weights.scheme import FP8, INT8, ROTATIONS, W4A8, W8A8, Inputs, Scheme, rotated
 
 VARIABLE = "EXT_ASCEND_INT8"
 _CHOICES = {"": (), "none": (), "fp8": (FP8,), "all": (FP8, INT4)}
+_INT4_ROTATION = 256
 
 
 @dataclass(frozen=True)
@@ -21,14 +23,18 @@ class Options:
     """Read once in the front end, so that all workers agree.
 
     `fp8_int4` is the value of EXT_ASCEND_INT8 for such a checkpoint, and None for any other.
-    `int8_on` are the chips on which the checkpoint itself asks for int8.
+    `int8_on` are the chips on which the checkpoint itself asks for int8. A GPU's worker turns
+    `rotates_experts` off for a layer that Humming cannot serve: vLLM's other kernels fuse an
+    expert's two matmuls, so nothing could rotate the second's inputs.
     """
 
     device: str
     int8_weights: bool = False
+    int4_experts: bool = False
     int8_activations: bool = False
     fp8_int4: str | None = None
     int8_on: tuple[str, ...] = ()
+    rotates_experts: bool = True
 
     @property
     def on_ascend(self) -> bool:
@@ -38,18 +44,27 @@ class Options:
         """`stored` is None for a dense layer. The sizes are those of one rank's share."""
         if stored and not self._converts(stored, dtype, experts=False):
             return self._as_stored(stored)
-        return INT8 if self._chip() == "310P" else rotated(W8A8, rows, columns)
+        return INT8 if self._chip() == "310P" else self._rotated_int8(rows, columns)
 
     def experts(self, stored: Scheme | None, rows: int, columns: int, dtype: torch.dtype) -> Scheme:
         if stored and not self._converts(stored, dtype, experts=True):
             return self._as_stored(stored)
-        # vLLM fuses an expert's two matmuls on a GPU, so nothing can rotate the second's inputs.
-        return INT8 if self.device == "cuda" else rotated(W8A8, rows, columns)
+        if not self.rotates_experts:
+            return INT8
+        if self.int4_experts and stored and stored.rotation and stored.unrotated == W4A8:
+            return stored  # Rounding it again would lose as much again.
+        int4 = rotated(W4A8, rows, columns, _INT4_ROTATION)
+        # One scale a row is too coarse for int4 that is not rotated.
+        return int4 if self.int4_experts and int4.rotation else self._rotated_int8(rows, columns)
 
     def table(self, stored: Scheme, dtype: torch.dtype) -> Scheme:
         """For an embedding that is the output layer too. A lookup needs it unrotated."""
         converts = self.on_ascend and self._converts(stored, dtype, experts=False)
         return self._as_stored(INT8 if converts else stored)
+
+    def _rotated_int8(self, rows: int, columns: int) -> Scheme:
+        widest = FUSED_ROTATION if self.device == "cuda" else ROTATIONS[-1]
+        return rotated(W8A8, rows, columns, widest)
 
     def _as_stored(self, stored: Scheme) -> Scheme:
         allowed = self.int8_activations and stored.inputs is Inputs.FLOAT
@@ -69,7 +84,8 @@ class Options:
             return stored in _CHOICES[self.fp8_int4]
         if not self.on_ascend:
             int8_zeros = stored.bits == 8 and stored.zero_points
-            unserved = stored.floating or stored.rotation or int8_zeros  # By vLLM's kernels.
+            turned = stored.rotation and not self.rotates_experts
+            unserved = stored.floating or turned or int8_zeros  # By vLLM's kernels.
             return experts and self.device == "cuda" and bool(unserved)
         if self._chip() in self.int8_on and dtype in HALVES:
             return True

@@ -33,6 +33,10 @@ def report_experts(name: str, stored: str, scheme: Scheme, backend: str) -> None
     _log_once(f"{_kind(name)}: {_held_as(stored, scheme)} on vLLM's {backend} kernel")
 
 
+def report_unrotated(name: str, obstacle: str) -> None:
+    _log_once(f"{_kind(name)}: not on Humming, and so not rotated, since {obstacle}")
+
+
 def report_expanded(name: str, stored: str) -> None:
     _log_once(f"{_kind(name)}: {stored} expanded, since vLLM's model needs it dense")
 

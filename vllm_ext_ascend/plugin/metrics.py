@@ -87,6 +87,7 @@ def _features(config: Any) -> list[str]:
         "heads": asked.heads,
         **dict.fromkeys(asked.drafting, True),
         "int8_weights": asked.weights,
+        "int4_experts": asked.weights == "int4",
         "int8_activations": asked.activations,
         "quantized_weights": {METHOD, LOADER} & uses.quantizations(config),
         "model_class": model.architecture in CLASSES,

@@ -1,16 +1,22 @@
-"""Decode a stored weight, or round it to int8 as it loads, on whichever device holds it."""
+"""Decode a stored weight, or round it to int8 or int4 as it loads, on the device that holds it."""
 
 from collections.abc import Mapping
 
 import torch
 
 from vllm_ext_ascend.weights.layout import Role, StoredModule
+from vllm_ext_ascend.weights.packing import codes_of_values
 from vllm_ext_ascend.weights.rotation import counter_rotate
 from vllm_ext_ascend.weights.scheme import Scheme
 from vllm_ext_ascend.weights.weight import QuantizedWeight, widen
 
-# Weights at a time. Their float32 copies fit a CPU's cache, and add nothing to a device's peak.
-_AT_ONCE = 2**19
+# Weights at a time. On a CPU their float32 copies fit the cache. A device is bound by the number of
+# operators instead, and its pieces add under 200 MiB to its peak.
+_AT_ONCE_ON_A_CPU, _AT_ONCE_ON_A_DEVICE = 2**19, 2**23
+# The step of 16 levels that loses least on a Gaussian, as a share of its standard deviation.
+_GAUSSIAN_STEP = 0.339
+# Codes, and the scales as they are stored, both in float32.
+_Rounded = tuple[torch.Tensor, torch.Tensor]
 
 
 def decoded(module: StoredModule, leaves: Mapping[str, torch.Tensor]) -> torch.Tensor:
@@ -33,14 +39,15 @@ def scale_dtype(scheme: Scheme, dtype: torch.dtype) -> torch.dtype:
 def converted(
     source: QuantizedWeight | torch.Tensor, scheme: Scheme, dtype: torch.dtype
 ) -> QuantizedWeight:
-    """Return a matrix, or a stack of them, in an int8 `scheme` for inputs of `dtype`."""
+    """Return a matrix, or a stack of them, in a `scheme` with one scale a row, for `dtype`."""
     if isinstance(source, torch.Tensor):
         (*outer, columns), device = source.shape, source.device
     elif source.scheme.weights == scheme.weights and source.scheme.rotation == scheme.rotation:
         return source.under(scheme)
     else:
         outer, columns, device = [*source.codes.shape[:-1]], source.columns, source.codes.device
-    codes = torch.empty(*outer, columns, dtype=torch.int8, device=device)
+    width, kind = (columns, torch.int8) if scheme.bits == 8 else (columns // 2, torch.uint8)
+    codes = torch.empty(*outer, width, dtype=kind, device=device)
     scales = torch.empty(*outer, 1, dtype=scale_dtype(scheme, dtype), device=device)
     target = QuantizedWeight(scheme, codes, scales)
     convert_into(target, source)
@@ -53,17 +60,16 @@ def convert_into(target: QuantizedWeight, source: QuantizedWeight | torch.Tensor
         for expert in range(len(target.codes)):
             convert_into(target[expert], source[expert])
         return
-    step = max(_AT_ONCE // target.columns, 1)
+    at_once = _AT_ONCE_ON_A_CPU if target.codes.is_cpu else _AT_ONCE_ON_A_DEVICE
+    step = max(at_once // target.columns, 1)
     for start in range(0, target.rows, step):
         part = target[start : start + step]
         codes, scales = _rounded(source[start : start + step], part)
-        part.codes.copy_(codes)
+        part.codes.copy_(codes_of_values(codes, target.scheme.bits))
         part.scales.copy_(scales)
 
 
-def _rounded(
-    source: QuantizedWeight | torch.Tensor, target: QuantizedWeight
-) -> tuple[torch.Tensor, torch.Tensor]:
+def _rounded(source: QuantizedWeight | torch.Tensor, target: QuantizedWeight) -> _Rounded:
     block, dtype = target.scheme.rotation, target.scales.dtype
     if isinstance(source, torch.Tensor):
         dense, own = widen(source.to(target.codes.device)), None
@@ -72,25 +78,40 @@ def _rounded(
         dense, own = source.dequantize(), source.scales if fp8_rows else None
     if block:
         dense = counter_rotate(dense, block)
-    finest = dense.abs().amax(1, keepdim=True) / 127
-    codes, scales = _round_rows(dense, finest, dtype)
+    peak = dense.abs().amax(1, keepdim=True)
+    if target.scheme.bits == 4:
+        # A rotated row is nearly Gaussian, unless one of its blocks outweighs the others.
+        steps = _GAUSSIAN_STEP * dense.square().mean(1, keepdim=True).sqrt(), peak / 7
+        return _closer(dense, *(_round_to_int4(dense, step, dtype) for step in steps))
+    finest = peak / 127
+    plain = _round_to_int8(dense, finest, dtype)
     if own is None:
-        return codes, scales
+        return plain
     # FP8's own scale times a power of two is coarser, but exact from 8 steps up.
     own = widen(own).abs().clamp(torch.finfo(torch.float32).tiny)
-    aligned = _round_rows(dense, own * (finest / own).log2().ceil().exp2(), dtype)
-    plain_error, aligned_error = (
-        (its_codes * its_scales - dense).square_().sum(1, keepdim=True)
-        for its_codes, its_scales in ((codes, scales), aligned)
-    )
-    better = aligned_error < plain_error
-    return aligned[0].where(better, codes), aligned[1].where(better, scales)
+    aligned = _round_to_int8(dense, own * (finest / own).log2().ceil().exp2(), dtype)
+    return _closer(dense, plain, aligned)
 
 
-def _round_rows(
-    dense: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return int8's codes and the scales as stored, both in float32."""
-    # A scale that float16 holds as a subnormal would lose its precision, or become zero.
-    scales = scales.clamp(torch.finfo(dtype).tiny).to(dtype).float()
+def _closer(dense: torch.Tensor, first: _Rounded, second: _Rounded) -> _Rounded:
+    """Take each row from whichever is closer to it."""
+    errors = [(c * s - dense).square_().sum(1, keepdim=True) for c, s in (first, second)]
+    better = errors[1] < errors[0]
+    return second[0].where(better, first[0]), second[1].where(better, first[1])
+
+
+def _round_to_int8(dense: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> _Rounded:
+    scales = _as_stored(scales, dtype)
     return (dense / scales).round_().clamp_(-127, 127), scales
+
+
+def _round_to_int4(dense: torch.Tensor, steps: torch.Tensor, dtype: torch.dtype) -> _Rounded:
+    """The scales are fitted to the codes by least squares."""
+    codes = (dense / _as_stored(steps, dtype)).round_().clamp_(-8, 7)
+    fitted = (codes * dense).sum(1, keepdim=True) / codes.square().sum(1, keepdim=True).clamp(1)
+    return codes, _as_stored(fitted, dtype)
+
+
+def _as_stored(scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """A scale that float16 holds as a subnormal would lose its precision, or become zero."""
+    return scales.clamp(torch.finfo(dtype).tiny).to(dtype).float()

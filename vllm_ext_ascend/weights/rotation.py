@@ -24,6 +24,11 @@ def counter_rotate(values: torch.Tensor, block: int) -> torch.Tensor:
     return _transform(values, block, 1 / (block * _gain(block)))
 
 
+def norm_of_rotation(block: int) -> float:
+    """Return the factor by which R changes a vector's length: 1, or 1/√2."""
+    return _gain(block) * block**0.5
+
+
 def _gain(block: int) -> float:
     return 2.0 ** -(block.bit_length() // 2)
 

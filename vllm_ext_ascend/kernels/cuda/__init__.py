@@ -1,8 +1,9 @@
-"""Kernels for NVIDIA GPUs: vLLM's own wherever one takes the weight, and else Triton."""
+"""Kernels for NVIDIA GPUs: vLLM's own and Humming's wherever they take a weight, else Triton."""
 
 import torch
 
 from vllm_ext_ascend.kernels.base import Kernel
+from vllm_ext_ascend.kernels.cuda.humming import Humming
 from vllm_ext_ascend.kernels.cuda.vllm_kernel import Vllm
 
 
@@ -11,4 +12,4 @@ def kernels(device: torch.device) -> list[type[Kernel]]:
         return [Vllm]
     from vllm_ext_ascend.kernels.cuda.triton_kernel import Triton
 
-    return [Vllm, Triton]
+    return [Humming, Vllm, Triton]

@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from vllm_ext_ascend.kernels.base import HALVES, Kernel, Matmul, Operands
+from vllm_ext_ascend.kernels.cuda.humming import is_aligned
 from vllm_ext_ascend.weights.packing import codes_of_values, words_of_codes
 from vllm_ext_ascend.weights.scheme import FP8, W8A8
 from vllm_ext_ascend.weights.weight import QuantizedWeight
@@ -51,10 +52,11 @@ class Vllm(Kernel):
         if matmul.columns % 8 or (matmul.scheme.zero_points and matmul.rows % 8):
             return False
         try:
-            _build(matmul, torch.device("meta"))
+            scheme, _ = _build(matmul, torch.device("meta"))
         except (AssertionError, ValueError):  # No engine is being built, or no kernel takes it.
             return False
-        return True
+        # vLLM selects Humming for shapes that Humming then refuses.
+        return is_aligned(matmul) or not type(_chosen(scheme)).__name__.startswith("Humming")
 
     @classmethod
     def takes_experts(cls, matmul: Matmul, device: torch.device) -> bool:

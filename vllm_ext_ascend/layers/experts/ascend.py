@@ -40,7 +40,7 @@ class AscendExpertsMethod(LoadsExpertWeights, AscendFusedMoEMethod):
         super().__init__(_Scheme(weights), moe, **options)
         self.weights = weights
         for prefix in (UP, DOWN):
-            scheme = weights.scheme(prefix, moe.in_dtype)
+            scheme = weights.scheme(prefix, moe).unrotated
             if (chip() == "310P" and scheme != W8A8) or (chip(), scheme.group) == ("950", 16):
                 raise InputError(
                     f"the experts of {weights.name} are {scheme}, for which the {chip()} has no "

@@ -13,7 +13,7 @@ from vllm_ext_ascend.layers.options import Options
 from vllm_ext_ascend.layers.report import report
 from vllm_ext_ascend.weights.conversion import converted
 from vllm_ext_ascend.weights.layout import REQUANTIZE, Layout, Role, StoredModule
-from vllm_ext_ascend.weights.scheme import ROTATIONS, Scheme
+from vllm_ext_ascend.weights.scheme import Scheme
 from vllm_ext_ascend.weights.weight import QuantizedWeight
 
 # vLLM's names for the gate and up projections together, and for the down projection.
@@ -59,7 +59,7 @@ class ExpertWeights:
         fix = "--enable-expert-parallel or a smaller --tensor-parallel-size"
         self.modules[DOWN] = self.modules[DOWN].sharded(inner)
         parameters.check_groups_are_whole(self.modules[DOWN], inner, fix)
-        for prefix, stacked in _shapes(layer, experts, hidden, inner).items():
+        for prefix, stacked in _shapes(layer.moe_config, experts, hidden, inner).items():
             parameters.add_parameters(layer, self.modules[prefix], stacked, _load, prefix)
 
     def load(self, layer: Any, param: Any, tensor: torch.Tensor, shard: str, expert: int) -> bool:
@@ -84,10 +84,11 @@ class ExpertWeights:
             parameters.release(layer, module, prefix)
         return held
 
-    def scheme(self, prefix: str, dtype: torch.dtype) -> Scheme:
-        """Return the one in which a weight will be held. Its rotation is chosen later."""
-        module = self.modules[prefix]
-        return self.options.experts(module.scheme, module.rows, module.columns, dtype).unrotated
+    def scheme(self, prefix: str, moe: Any) -> Scheme:
+        """Return the one in which a weight will be held, for a layer of this config."""
+        stored = self.modules[prefix].scheme if self.projections else None
+        shapes = _shapes(moe, 1, moe.hidden_dim, moe.intermediate_size_per_partition)
+        return self.options.experts(stored, *shapes[prefix][1:], moe.in_dtype)
 
     def stored(self, prefix: str) -> str:
         return str(self.modules[prefix].scheme)
@@ -119,7 +120,7 @@ class RoundedExpertWeights(ExpertWeights):
 
     def create(self, layer: Any, experts: int, hidden: int, inner: int, dtype: torch.dtype) -> None:
         self._dtype = dtype
-        for prefix, shape in _shapes(layer, experts, hidden, inner).items():
+        for prefix, shape in _shapes(layer.moe_config, experts, hidden, inner).items():
             scheme = self.options.experts(None, *shape[1:], dtype)
             self.modules[prefix] = dense.add_parameters(
                 layer, self.name, scheme, shape, dtype, _load, prefix
@@ -138,7 +139,7 @@ class RoundedExpertWeights(ExpertWeights):
         first = count * (halves and shard == "w3")
 
         def cut(buffer: torch.Tensor) -> None:
-            view = torch.nn.Parameter(buffer.expand(stacked.codes.shape), requires_grad=False)
+            view = torch.nn.Parameter(buffer.expand(len(stacked.codes), -1, -1), False)
             layer.weight_loader(view, tensor, "weight", shard, expert)
 
         dense.round_into(stacked[local], slice(first, first + count), tensor, cut)
@@ -147,15 +148,12 @@ class RoundedExpertWeights(ExpertWeights):
     def loaded(self, layer: Any, prefix: str) -> QuantizedWeight:
         return dense.whole(layer, self.modules[prefix], prefix)
 
-    def scheme(self, prefix: str, dtype: torch.dtype) -> Scheme:
-        return self.options.experts(None, 1, ROTATIONS[0], dtype).unrotated
-
     def stored(self, prefix: str) -> str:
         return dense.STORED
 
 
-def _shapes(layer: Any, experts: int, hidden: int, inner: int) -> dict[str, tuple[int, int, int]]:
-    gates = 1 + layer.moe_config.is_act_and_mul
+def _shapes(moe: Any, experts: int, hidden: int, inner: int) -> dict[str, tuple[int, int, int]]:
+    gates = 1 + moe.is_act_and_mul
     return {UP: (experts, gates * inner, hidden), DOWN: (experts, hidden, inner)}
 
 

@@ -1,0 +1,146 @@
+"""Humming, which vLLM installs: one kernel rotates and rounds the inputs, and one multiplies.
+
+It takes rotated weights, and the floating-point groups for which vLLM's schemes have no kernel with
+exact inputs. Importing it may start a build, so that waits for the first weight.
+"""
+
+import functools
+import json
+import math
+import os
+from collections.abc import Sequence
+from importlib import metadata
+from typing import Any, NamedTuple
+
+import torch
+from packaging.version import Version
+
+from vllm_ext_ascend.kernels.base import HALVES, Kernel, Matmul, Operands
+from vllm_ext_ascend.weights.packing import words_of_codes
+from vllm_ext_ascend.weights.rotation import norm_of_rotation
+from vllm_ext_ascend.weights.scheme import GROUPS, Inputs, Scheme
+from vllm_ext_ascend.weights.weight import QuantizedWeight
+
+FUSED_ROTATION = 512  # The widest block that it rotates.
+OLDEST = "0.1.20"
+_TENSORS = ("weight", "weight_scale", "weight_scale_2")
+_LOCKS = 8  # For each multiprocessor.
+
+
+class Schemas(NamedTuple):
+    weight: Any
+    inputs: Any
+
+
+@functools.cache
+def is_installed() -> bool:
+    builds = metadata.distributions(name="humming-kernels")
+    return any(Version(build.version) >= Version(OLDEST) for build in builds)
+
+
+def is_aligned(matmul: Matmul) -> bool:
+    """Humming asserts that a token's inputs and outputs are whole units of 16 bytes."""
+    return not (matmul.rows % 8 or matmul.columns % (16 if matmul.scheme.rotation else 8))
+
+
+def rounds_inputs(scheme: Scheme) -> bool:
+    """On sm_100 to sm_119 int8 inputs are slower than exact ones."""
+    return scheme.inputs is Inputs.INT8 and torch.cuda.get_device_capability()[0] not in (10, 11)
+
+
+def schemas(scheme: Scheme) -> Schemas:
+    """Every weight has a second scale, for the whole matrix. `repacked` says why."""
+    from humming.schema import HummingInputSchema, HummingWeightSchema
+
+    floats = {4: "float4e2m1", 8: "float8e4m3"}
+    weight = HummingWeightSchema(
+        b_dtype=floats[scheme.bits] if scheme.floating else f"uint{scheme.bits}",
+        weight_scale_group_size=scheme.group or 0,
+        weight_scale_2_type="tensor",
+        hadamard_block_size=min(scheme.rotation or 0, FUSED_ROTATION),
+    )
+    return Schemas(weight, HummingInputSchema(a_dtype="int8" if rounds_inputs(scheme) else None))
+
+
+def repacked(weight: QuantizedWeight, dtype: torch.dtype) -> tuple[Any, dict[str, torch.Tensor]]:
+    """Return Humming's config and tensors for a weight, or for stacked ones.
+
+    Humming narrows a sum to `dtype` before it applies the row's scale, and a sum of codes would
+    overflow float16. So the scales' magnitude goes into the matrix's scale, which applies before
+    that, in float32. It also makes up for Humming's rotation, which is orthonormal.
+    """
+    from humming.transform import prepare_and_transform_humming_tensors
+
+    scheme, codes, scales = weight.scheme, weight.codes, weight.scales.float()
+    largest = scales.abs().amax((-2, -1), keepdim=True).clamp(torch.finfo(torch.float32).tiny)
+    magnitude, block = largest.log2().ceil().exp2(), scheme.rotation or 1
+    # A wider block's first step is a plain sum and difference.
+    gain = norm_of_rotation(block) / math.sqrt(max(block / FUSED_ROTATION, 1))
+    words = codes.view(torch.int32) if scheme.floating else words_of_codes(codes, scheme.bits)
+    stored = words, (scales / magnitude).to(dtype), (magnitude * gain).flatten()
+    return prepare_and_transform_humming_tensors(
+        dict(zip(_TENSORS, stored, strict=True)),
+        weight.rows,
+        weight.columns,
+        *schemas(scheme),
+        num_experts=len(codes) if codes.ndim == 3 else None,
+        pad_n_to_multiple=256,
+        pad_k_to_multiple=128,
+        torch_dtype=dtype,
+        device=codes.device,
+    )
+
+
+class Humming(Kernel):
+    name = "humming"
+    repacks = True
+    rotates = True
+
+    def __init__(self, matmul: Matmul, device: torch.device) -> None:
+        super().__init__(matmul, device)
+        self._block = matmul.scheme.rotation or 0
+        self._invariant = os.environ.get("VLLM_BATCH_INVARIANT") == "1"
+        self._compute = json.dumps({"gemm_type": "dense", "use_batch_invariant": self._invariant})
+
+    @classmethod
+    def takes(cls, matmul: Matmul, device: torch.device) -> bool:
+        scheme = matmul.scheme
+        rotated = scheme.rotation and not (scheme.group or scheme.zero_points or scheme.floating)
+        wanted = rotated or (scheme.floating and scheme.group in GROUPS)
+        return bool(wanted) and is_aligned(matmul) and matmul.dtype in HALVES and is_installed()
+
+    @classmethod
+    def takes_experts(cls, matmul: Matmul, device: torch.device) -> bool:
+        """vLLM's own layer of experts calls Humming for those."""
+        return False
+
+    def prepare(self, weight: QuantizedWeight) -> Operands:
+        """Each layer has its own locks, so that a reload restores them and streams share none."""
+        self._config, tensors = repacked(weight, self.matmul.dtype)
+        processors = torch.cuda.get_device_properties(self.device).multi_processor_count
+        locks = torch.zeros(processors * _LOCKS, dtype=torch.int32, device=self.device)
+        signs = torch.tensor([[1], [-1]], dtype=self.matmul.dtype, device=self.device)
+        return [*(tensors[name] for name in _TENSORS), locks, signs]
+
+    def apply(self, x: torch.Tensor, operands: Operands, bias: torch.Tensor | None) -> torch.Tensor:
+        from humming.forward import humming_forward
+
+        *tensors, locks, signs = operands
+        if self._block > FUSED_ROTATION:  # Sylvester's matrix is [[H, H], [H, -H]].
+            first, second = x.view(-1, 2, FUSED_ROTATION).split(1, dim=1)
+            x = torch.addcmul(first, second, signs).view(x.shape)
+        out = humming_forward(
+            self._config,
+            x,
+            **dict(zip(_TENSORS, tensors, strict=True)),
+            locks=locks,
+            compute_config=self._compute,
+            hadamard_block_size=min(self._block, FUSED_ROTATION),
+        )
+        return out if bias is None else out.add_(bias)
+
+    def token_counts(self) -> Sequence[int]:
+        return 1, 17, 65, 300
+
+    def rounds_inputs(self, tokens: int) -> bool:
+        return rounds_inputs(self.matmul.scheme)

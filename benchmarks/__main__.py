@@ -9,14 +9,15 @@ from benchmarks.checkpoints import FOLDER
 from benchmarks.results import Result, table
 from benchmarks.timing import default_device, describe
 
-TABLED = ("linear", "served", "activations")
+TABLED = ("linear", "served", "activations", "gpu")
+USUAL = {"cpu": ["head", "linear", "served", "activations"], "cuda": ["head", "linear", "gpu"]}
 
 
 def main() -> None:
     device = default_device()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="modules of benchmarks/")
-    names = parser.parse_args().names or ["head", *(TABLED if device.type == "cpu" else TABLED[:1])]
+    names = parser.parse_args().names or USUAL.get(device.type, ["head", "linear"])
     results: list[Result] = []
     for name in names:
         if name in TABLED:

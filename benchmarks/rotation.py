@@ -19,6 +19,7 @@ from benchmarks.timing import print_table
 from tests.support import float_layouts, npu_double
 from vllm_ext_ascend.kernels import Matmul, ascend
 from vllm_ext_ascend.kernels.rotating import fitted
+from vllm_ext_ascend.layers.options import Options
 from vllm_ext_ascend.weights.conversion import converted
 from vllm_ext_ascend.weights.scheme import W8A8, Scheme, rotated
 
@@ -56,6 +57,17 @@ def plain_int8(x: torch.Tensor, weight: torch.Tensor, rows: int) -> torch.Tensor
 
 def rotated_int8(x: torch.Tensor, weight: torch.Tensor, rows: int) -> torch.Tensor:
     return on_an_a2(x, weight, rotated(W8A8, rows, weight.shape[1]))
+
+
+def with_a_gpus_blocks(x: torch.Tensor, weight: torch.Tensor, rows: int) -> torch.Tensor:
+    return on_an_a2(x, weight, Options("cuda").linear(None, rows, weight.shape[1], torch.bfloat16))
+
+
+def int4_experts(x: torch.Tensor, weight: torch.Tensor, rows: int) -> torch.Tensor:
+    """An expert's matrix is a view of the stack that holds them all."""
+    options = Options("cpu", int4_experts=True)
+    hold = options.linear if weight._base is None else options.experts
+    return on_an_a2(x, weight, hold(None, rows, weight.shape[1], torch.bfloat16))
 
 
 def fp8_inputs(x: torch.Tensor, weight: torch.Tensor, rows: int) -> torch.Tensor:
@@ -147,7 +159,13 @@ def _rows(name: str, prose: Path) -> Iterator[list[object]]:
     limit = MODELS.get(name)
     target = f"{limit} on prose, {'met' if found[0] <= limit else 'MISSED'}" if limit else ""
     yield row("BF16", "Rotated int8", found, target)
-    if "SmolLM2" in name:
+    found = scorer.divergences(reference, scorer.states(with_a_gpus_blocks))
+    yield row("BF16", "Rotated int8, in a GPU's blocks", found)
+    if "SmolLM2" not in name:
+        yield row(
+            "BF16", "int4 experts", scorer.divergences(reference, scorer.states(int4_experts))
+        )
+    else:
         reference = scorer.states(from_block_fp8(exact))
         rival, found = (
             scorer.divergences(reference, scorer.states(from_block_fp8(product)))

@@ -46,7 +46,7 @@ def race(
     counts = {}
     for name, call in rivals.items():
         call()
-        counts[name] = max(1, round(turn_seconds / turn(call, 1)))
+        counts[name] = max(1, round(turn_seconds / turn(call, 1))) if turn_seconds else 1
     turns = [
         {name: turn(call, counts[name]) for name, call in rivals.items()} for _ in range(rounds)
     ]

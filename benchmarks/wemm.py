@@ -19,15 +19,11 @@ from examples.server import COMMAND, serving
 from tests.support import models, wemm
 from vllm_ext_ascend import WeMMEmbedding, ops
 from vllm_ext_ascend.files.disk import staged
-from vllm_ext_ascend.weights.fp8_int4 import INT4
-from vllm_ext_ascend.weights.scheme import FP8
-from vllm_ext_ascend.weights.weight import QuantizedWeight
 
 TEXT = {
     "vocab_size": 248_078,
     "hidden_size": 2048,
     "intermediate_size": 6144,
-    "num_hidden_layers": 8,
     "num_attention_heads": 8,
     "num_key_value_heads": 2,
     "head_dim": 256,
@@ -35,26 +31,30 @@ TEXT = {
     "linear_num_value_heads": 16,
     "tie_word_embeddings": True,
 }
-VISION = {"depth": 8, "hidden_size": 1024, "intermediate_size": 4096, "out_hidden_size": 2048}
+VISION = {"hidden_size": 1024, "intermediate_size": 4096, "out_hidden_size": 2048}
 QUERY = "A red car"  # With the turn around it, about 16 tokens of the byte tokenizer.
 
 
-def save_dense(folder: Path) -> None:
+def save_dense(folder: Path, depth: int) -> None:
     config = transformers.Qwen3_5Config(
-        text_config=TEXT, vision_config=VISION, tie_word_embeddings=True, **models.VISION_TOKENS
+        text_config=TEXT | {"num_hidden_layers": depth},
+        vision_config=VISION | {"depth": depth},
+        tie_word_embeddings=True,
+        **models.VISION_TOKENS,
     )
     config.text_config.rope_parameters |= {"mrope_section": [11, 11, 10], "mrope_interleaved": True}
-    model = transformers.AutoModelForImageTextToText.from_config(config, dtype="bfloat16")
+    with default_device():
+        model = transformers.AutoModelForImageTextToText.from_config(config, dtype="bfloat16")
     model.save_pretrained(folder, save_original_format=False)
     wemm.save_side_files(folder)
 
 
-def checkpoints() -> tuple[Path, Path]:
-    """Return the dense model and the published layout, which are made once."""
-    if not (folder := FOLDER / "wemm").exists():
+def checkpoints(depth: int = 8) -> tuple[Path, Path]:
+    """Return the dense model and the published layout, which are made once. It has 24 layers."""
+    if not (folder := FOLDER / f"wemm-{depth}").exists():
         torch.manual_seed(0)
         with staged(folder) as stage:
-            save_dense(stage / "dense")
+            save_dense(stage / "dense", depth)
             wemm.save_published(stage / "dense", stage / "published")
     return folder / "dense", folder / "published"
 
@@ -90,8 +90,13 @@ def expand_and_multiply(
     x: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor, int4: bool
 ) -> torch.Tensor:
     """Stands for the published class, which decodes each matrix for each call."""
-    matrix = QuantizedWeight(INT4 if int4 else FP8, codes, scales).dequantize()
-    return torch.nn.functional.linear(x, matrix.to(x.dtype), bias)
+    if int4:
+        signed = codes.view(torch.int8)
+        values = torch.stack([signed << 4 >> 4, signed >> 4], dim=-1).view(len(codes), -1, 16)
+    else:
+        values = codes.view(torch.float8_e4m3fn).unsqueeze(1)
+    matrix = values.to(x.dtype) * scales.to(x.dtype).unsqueeze(-1)
+    return torch.nn.functional.linear(x, matrix.flatten(1), bias)
 
 
 def through_transformers(published: Path, device: torch.device) -> Iterator[list[object]]:

@@ -132,6 +132,8 @@ def with_engine(job, model, *arguments, on="cpu", graphs=False, **options):
     if on != "cpu":
         options = _OFF_THE_CPU | {"dtype": half_dtype(model, on)} | options
     if graphs:
+        if on == "cpu":
+            _compile_in_pieces()
         options = {"enforce_eager": False, "compilation_config": GRAPH_SIZES} | options
         if on in ascend.CHIPS:
             options["additional_config"] = ascend.GRAPH_CONFIG | options.get(
@@ -146,6 +148,23 @@ def with_engine(job, model, *arguments, on="cpu", graphs=False, **options):
     finally:
         with mock.patch("gc.collect"):  # It takes a second, and this process is about to end.
             llm.llm_engine.engine_core.shutdown()
+
+
+def _compile_in_pieces():
+    """As CUDA does. vLLM's CPU platform would put one plain trace in place of that compiler."""
+    from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
+    from vllm.config import CompilationMode
+    from vllm.platforms import current_platform
+
+    update = current_platform.check_and_update_config
+
+    def keep_the_pieces(config):
+        update(config)
+        config.compilation_config.mode = CompilationMode.VLLM_COMPILE
+        config.compilation_config.compile_sizes = []
+
+    type(current_platform).check_and_update_config = staticmethod(keep_the_pieces)
+    FixFunctionalizationPass.__call__ = lambda *_: None  # It saves copies around CUDA's operators.
 
 
 def never_compile():

@@ -14,10 +14,11 @@ setup(
     long_description_content_type="text/markdown",
     license="Apache-2.0",
     python_requires=">=3.10",
-    packages=find_packages(include=["vllm_ext_ascend*"]),
+    packages=[*find_packages(include=["vllm_ext_ascend*"]), "vllm_ext_ascend.patches"],
+    package_dir={"vllm_ext_ascend": "vllm_ext_ascend", "vllm_ext_ascend.patches": "patches"},
     package_data={
         "vllm_ext_ascend": ["py.typed"],
-        "": ["csrc/*", "patches/*.diff"],
+        "": ["csrc/*", "*.diff"],
     },
     # Unpinned: the engine decides these versions, and they differ between Ascend and CUDA.
     install_requires=[

@@ -29,8 +29,6 @@ def test_the_images_install_steps_add_only_the_plugin(clone, bin_folder):
     added = output(bin_folder / "pip", "list", "--local", "--format=freeze").split()
     assert {line.partition("==")[0] for line in added} <= {"pip", "setuptools", "vllm-ext-ascend"}
     (package,) = bin_folder.parent.glob("lib/python*/site-packages/vllm_ext_ascend")
-    diffs = [
-        sorted(d.name for d in root.rglob("*.diff")) for root in (package, clone / package.name)
-    ]
+    diffs = [sorted(d.name for d in root.glob("patches/*.diff")) for root in (package, clone)]
     assert diffs[0] == diffs[1] != []
     assert "patched" in output(bin_folder / "vllm-ext-ascend", "patch-cpu").lower()

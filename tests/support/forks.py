@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import sys
 from multiprocessing import forkserver
+from pathlib import Path
 from unittest import mock
 
 import psutil
@@ -60,6 +61,8 @@ def _enter(env, log, function, arguments):
     # A child gets the parent's path, which lacks what this server's environment adds.
     sys.path[:0] = _path(os.environ)
     os.environ.update(env)
+    if ascend.is_double() and Path.cwd() == Path(__file__).parents[2]:
+        os.chdir(Path.home())  # A scratch folder. vllm-ascend 0.35 writes `runtime/` where it runs.
     output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     for descriptor in (1, 2):
         os.dup2(output, descriptor)

@@ -8,7 +8,9 @@ from pathlib import Path
 from vllm_ext_ascend.errors import InputError
 
 COMMAND = "vllm-ext-ascend patch-cpu"
-DIFFS = sorted((Path(__file__).parent / "patches").glob("*.diff"))
+# A wheel holds them inside the package, and a checkout beside it.
+_PLACES = (folder / "patches" for folder in Path(__file__).parents[2:4])
+DIFFS = next(filter(None, (sorted(place.glob("*.diff")) for place in _PLACES)), [])
 
 
 def engine_root() -> Path:

@@ -53,17 +53,17 @@ def test_integer_experts(tiny, tmp_path, capsys, case):
 
 @pytest.mark.parametrize(("scheme", "most"), [("fp8_int4", 0.51), (None, 0.51), ("w4a8", 0.26)])
 def test_layers_of_real_widths_stay_compressed(tmp_path, capsys, scheme, most):
-    """Here W4A8 has blocks of 1,024, which are wider than Humming's."""
+    """Some layers here have blocks of 1,024, which are wider than Humming's."""
     from tests.quantizer import families
 
-    sizes = {"hidden_size": 2048, "intermediate_size": 4096, "num_hidden_layers": 1}
+    sizes = {"hidden_size": 4096, "intermediate_size": 6144, "num_hidden_layers": 1}
     heads = {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128}
     config = transformers.LlamaConfig(**models.SMALL | sizes | heads)
     models.save(transformers.LlamaForCausalLM, config, dense := tmp_path / "dense")
     if scheme:
         quantize(str(dense), folder := tmp_path / scheme, scheme=scheme)
     folder, options = (folder, {}) if scheme else (dense, INT8)
-    decoded = run_engine(decode, folder, on="cuda", **options)
+    decoded = run_engine(decode, folder, on="cuda", graphs=scheme is None, **options)
     if scheme == "w4a8":
         models.edit_tensors(dense, lambda tensors: tensors.update(families.decoded(folder)))
     reference = oracle.transformers_model(folder if scheme == "fp8_int4" else dense)

@@ -13,7 +13,7 @@ from tests.next.test_cuda_selectors import HALF, error, moe_config, projections
 from tests.support import gpu_double
 from tests.support.engine import in_process
 from vllm_ext_ascend.errors import InputError
-from vllm_ext_ascend.kernels import Matmul
+from vllm_ext_ascend.kernels import Matmul, matmul, selection
 from vllm_ext_ascend.kernels.check import check
 from vllm_ext_ascend.kernels.cuda.humming import Humming
 from vllm_ext_ascend.kernels.cuda.vllm_kernel import without_an_engine
@@ -32,11 +32,19 @@ def linear(scheme, dtype=HALF, size=1):
     weight, dense = replace(weight, scales=weight.scales / 32), dense / 32
     x, bias = (torch.randn(shape).mul(size).to(dtype) for shape in ((3, 1024), (200,)))
     bias /= 8
-    matmul = Matmul.of(weight, dtype)
-    assert Humming.takes(matmul, CPU)
-    kernel = Humming(matmul, CPU)
+    kernel = Humming(Matmul.of(weight, dtype), CPU)
+    assert Humming.takes(kernel.matmul, CPU)
     assert check(kernel).problem is None
     return error(kernel.apply(x, kernel.prepare(weight), bias), x.double() @ dense.T + bias)
+
+
+def compiled_in_a_wide_block():
+    weight, dense = random_weight(replace(W8A8, rotation=1024), 64, 2048)
+    x = torch.randn(2, 3, 2048).to(HALF)
+    with mock.patch.object(selection, "tuned", lambda _: selection.Tuned([Humming])):
+        kernel = selection.select(Matmul.of(weight, HALF), CPU)
+    compiled = torch.compile(matmul, backend="aot_eager", fullgraph=True, dynamic=True)
+    return kernel.name, error(compiled(kernel, x, kernel.prepare(weight)), x.double() @ dense.T)
 
 
 def expert_layer(schemes, expert_map=None, hidden=HIDDEN, int4=False, **changes):
@@ -115,6 +123,7 @@ def survey(capability):
         return SimpleNamespace(
             linear={scheme: linear(scheme) for scheme in (*ROTATED, *FLOATS)},
             huge=[linear(scheme, torch.float16, 1000) for scheme in (ROTATED[3], FLOATS[0])],
+            compiled=compiled_in_a_wide_block(),
             stored=experts(STORED),
             int8=experts(FP8_BLOCKS),
             int4=experts(FP8_BLOCKS, int4=True),
@@ -143,6 +152,11 @@ def test_a_linear_layer_is_right_for_every_block(gpu):
     for scheme, found in gpu.linear.items():
         rounded = gpu.rounds and scheme.rotation
         assert 0.005 < found < 0.015 if rounded else found < 0.005, scheme
+
+
+def test_the_compiler_takes_a_wide_blocks_first_step(gpu):
+    assert gpu.compiled[0] == "humming"
+    assert gpu.compiled[1] < 0.015
 
 
 def test_large_inputs_do_not_overflow_float16(gpu):

@@ -79,7 +79,7 @@ class Kernel(ABC):
     def call_operator(
         self, x: torch.Tensor, operands: Operands, bias: torch.Tensor | None
     ) -> torch.Tensor:
-        """Return `x @ W.T + bias` as a matrix, by an operator of its own that runs no Python."""
+        """Return `x @ W.T + bias` as a matrix, in a form that suits the compiler better."""
         raise NotImplementedError
 
     def apply_experts(self, x: torch.Tensor, ids: torch.Tensor, stacked: Operands) -> torch.Tensor:

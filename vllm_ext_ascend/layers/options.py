@@ -44,7 +44,11 @@ class Options:
         """`stored` is None for a dense layer. The sizes are those of one rank's share."""
         if stored and not self._converts(stored, dtype, experts=False):
             return self._as_stored(stored)
-        return INT8 if self._chip() == "310P" else self._rotated_int8(rows, columns)
+        if self._chip() == "310P":
+            return INT8
+        # Massive inputs reach an MLP's second matrix, which needs the widest block. There the extra
+        # step costs least too, since the compiler fuses it with the activation.
+        return rotated(W8A8, rows, columns, ROTATIONS[-1] if columns > rows else self._widest)
 
     def experts(self, stored: Scheme | None, rows: int, columns: int, dtype: torch.dtype) -> Scheme:
         if stored and not self._converts(stored, dtype, experts=True):
@@ -55,16 +59,19 @@ class Options:
             return stored  # Rounding it again would lose as much again.
         int4 = rotated(W4A8, rows, columns, _INT4_ROTATION)
         # One scale a row is too coarse for int4 that is not rotated.
-        return int4 if self.int4_experts and int4.rotation else self._rotated_int8(rows, columns)
+        if self.int4_experts and int4.rotation:
+            return int4
+        return rotated(W8A8, rows, columns, self._widest)
 
     def table(self, stored: Scheme, dtype: torch.dtype) -> Scheme:
         """For an embedding that is the output layer too. A lookup needs it unrotated."""
         converts = self.on_ascend and self._converts(stored, dtype, experts=False)
         return self._as_stored(INT8 if converts else stored)
 
-    def _rotated_int8(self, rows: int, columns: int) -> Scheme:
-        widest = FUSED_ROTATION if self.device == "cuda" else ROTATIONS[-1]
-        return rotated(W8A8, rows, columns, widest)
+    @property
+    def _widest(self) -> int:
+        """The widest block that the device rotates in one step."""
+        return FUSED_ROTATION if self.device == "cuda" else ROTATIONS[-1]
 
     def _as_stored(self, stored: Scheme) -> Scheme:
         allowed = self.int8_activations and stored.inputs is Inputs.FLOAT

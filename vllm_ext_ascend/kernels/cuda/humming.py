@@ -91,6 +91,12 @@ def repacked(weight: QuantizedWeight, dtype: torch.dtype) -> tuple[Any, dict[str
     )
 
 
+def _mixed(x: torch.Tensor, signs: torch.Tensor) -> torch.Tensor:
+    """Sylvester's matrix is [[H, H], [H, -H]], so this leaves blocks half as wide to rotate."""
+    first, second = x.reshape(-1, 2, FUSED_ROTATION).split(1, dim=1)
+    return torch.addcmul(first, second, signs).view(-1, x.shape[-1])
+
+
 class Humming(Kernel):
     name = "humming"
     repacks = True
@@ -99,6 +105,7 @@ class Humming(Kernel):
     def __init__(self, matmul: Matmul, device: torch.device) -> None:
         super().__init__(matmul, device)
         self._block = matmul.scheme.rotation or 0
+        self.has_operator = self._block > FUSED_ROTATION
         self._invariant = os.environ.get("VLLM_BATCH_INVARIANT") == "1"
         self._compute = json.dumps({"gemm_type": "dense", "use_batch_invariant": self._invariant})
 
@@ -120,24 +127,31 @@ class Humming(Kernel):
         processors = torch.cuda.get_device_properties(self.device).multi_processor_count
         locks = torch.zeros(processors * _LOCKS, dtype=torch.int32, device=self.device)
         signs = torch.tensor([[1], [-1]], dtype=self.matmul.dtype, device=self.device)
-        return [*(tensors[name] for name in _TENSORS), locks, signs]
+        return [*(tensors[name] for name in _TENSORS), locks, *[signs] * self.has_operator]
 
     def apply(self, x: torch.Tensor, operands: Operands, bias: torch.Tensor | None) -> torch.Tensor:
         from humming.forward import humming_forward
 
-        *tensors, locks, signs = operands
-        if self._block > FUSED_ROTATION:  # Sylvester's matrix is [[H, H], [H, -H]].
-            first, second = x.view(-1, 2, FUSED_ROTATION).split(1, dim=1)
-            x = torch.addcmul(first, second, signs).view(x.shape)
+        codes, scales, factor, locks, *signs = operands
         out = humming_forward(
             self._config,
-            x,
-            **dict(zip(_TENSORS, tensors, strict=True)),
+            _mixed(x, *signs) if signs else x,
+            codes,
+            scales,
+            weight_scale_2=factor,
             locks=locks,
             compute_config=self._compute,
             hadamard_block_size=min(self._block, FUSED_ROTATION),
         )
         return out if bias is None else out.add_(bias)
+
+    def call_operator(
+        self, x: torch.Tensor, operands: Operands, bias: torch.Tensor | None
+    ) -> torch.Tensor:
+        """Leave a wide block's first step to the compiler, which can fuse it with another."""
+        *others, signs = operands
+        mixed = _mixed(x, signs)
+        return torch.ops.ext_ascend.matmul(mixed, others, bias, self.key, self.matmul.rows)
 
     def token_counts(self) -> Sequence[int]:
         return 1, 17, 65, 300

@@ -72,12 +72,16 @@ def kept(hf_config: Any, part: str) -> Any:
     return getattr(hf_config, _RESOLVED, {}).get(part)
 
 
-def parse(value: object, model: str, revision: str | None = None) -> Settings:
-    """Check the key's value, add the environment's setting, and find the files that they name."""
+def checked(value: object) -> Settings:
     try:
-        asked = Settings.model_validate({} if value is None else value)
+        return Settings.model_validate({} if value is None else value)
     except ValidationError as error:
         raise InputError(_explain(error, value)) from None
+
+
+def parse(value: object, model: str, revision: str | None = None) -> Settings:
+    """Check the key's value, add the environment's setting, and find the files that they name."""
+    asked = checked(value)
     named = {
         f"{KEY}.head": asked.head,
         HEAD_VARIABLE: os.environ.get(HEAD_VARIABLE),

@@ -60,3 +60,13 @@ def test_bad_input_is_refused_before_an_engine_starts(cli, tmp_path):
     words = "evaluate", "./no-model", save(tmp_path / "a.csv", ROWS[:10]), "--question", "End?"
     assert "1 distinct labels" in cli(*words, fails=True)
     assert "--samples is 0" in cli(*words, "--samples", 0, fails=True)
+
+
+@pytest.mark.parametrize(
+    ("asked", "cause"),
+    [('{"weight": "int8"}', "unknown key 'weight'"), ('"int8"', "must be an object")],
+)
+def test_a_wrong_setting_is_refused(tiny, tmp_path, capsys, asked, cause):
+    words = tiny("llama"), save(tmp_path / "a.csv", ROWS), "--question", "End?", "--hf-overrides"
+    assert in_process(main, ["evaluate", *map(str, words), f'{{"ext_ascend": {asked}}}']) == 1
+    assert cause in capsys.readouterr().out

@@ -10,6 +10,7 @@ import huggingface_hub
 import pytest
 from safetensors.torch import load_file, save_file
 
+from examples.server import COMMAND
 from tests.cli.test_fit import CLEAN
 from tests.released import RELEASED
 from tests.support import models
@@ -152,3 +153,15 @@ def test_a_mirror_of_hugging_face(address, branches, tmp_path):
     env = kept | {"HF_ENDPOINT": address, "HF_HOME": str(tmp_path / "home")}
     output = subprocess.check_output([sys.executable, "-c", THROUGH_A_MIRROR], env=env, text=True)
     assert output.split()[-2:] == [str(len(model_headers(str(branches["master"])))), "True"]
+
+
+def test_offline_a_cache_with_only_what_vllm_fetched_is_read(address, branches, tmp_path):
+    (branches["master"] / "README.md").write_text("A model")
+    kept = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+    env = kept | {"HF_ENDPOINT": address, "HF_HOME": str(tmp_path / "home")}
+    patterns = ["*.json", "*.safetensors"]
+    fetch = f"import huggingface_hub as h; h.snapshot_download({NAME!r}, allow_patterns={patterns})"
+    subprocess.run([sys.executable, "-c", fetch], env=env, check=True)
+    command = [COMMAND, "serve", NAME, "--dry-run"]
+    line = subprocess.check_output(command, env=env | {"HF_HUB_OFFLINE": "1"}, text=True)
+    assert line.endswith(f"vllm serve {NAME} --quantization fp8_int4\n")

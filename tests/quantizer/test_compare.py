@@ -59,6 +59,23 @@ def engine_double(value):
     return run
 
 
+@pytest.mark.parametrize(
+    "overrides",
+    [["--hf-overrides", '{"rms_norm_eps": 0.01}'], ["--hf_overrides.rms_norm_eps=0.01"]],
+    ids=["object", "dotted"],
+)
+def test_other_overrides_do_not_drop_a_setting(cli, dense, corpus, capsys, overrides):
+    source, options = str(dense("llama")), ["--weights", "int8", "--json", "--prompt", "Why?"]
+    words = ["compare", source, source, str(corpus), "--tokens", "100", "--dtype", "float32"]
+    assert main([*words, *options, "--max-kl", "0", *overrides]) == 3
+    assert 1e-6 < json.loads(capsys.readouterr().out)["kl"] < 0.01
+
+
+def test_a_setting_for_both_models_is_refused(cli, dense, corpus):
+    source, both = dense("llama"), ["--hf-overrides", '{"ext_ascend": {"weights": "int8"}}']
+    assert "pass --weights or" in cli("compare", source, source, corpus, *both, fails=True)
+
+
 def test_the_table(cli, dense, corpus, monkeypatch):
     monkeypatch.setattr(comparison, "_run", engine_double(1.0))
     source = dense("llama")

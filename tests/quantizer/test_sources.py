@@ -128,11 +128,14 @@ def test_files_that_the_config_names_are_copied(cli, dense, out, tmp_path):
     (source / "heads" / "yes.safetensors").write_text("a head")
     (tmp_path / "ids.safetensors").write_text("a draft vocabulary")
     named = {"head": "heads/yes.safetensors", "draft_vocab": "../ids.safetensors"}
-    models.edit_config(source, ext_ascend=named)
+    heads = {"in/side": "heads/yes.safetensors", "out/side": "../ids.safetensors"}
+    models.edit_config(source, ext_ascend=named | {"heads": heads})
     assert "Not copied" not in cli("quantize", source, "-o", out)
     settings = json.loads((out / "config.json").read_text())["ext_ascend"]
     assert [(out / settings[key]).read_text() for key in named] == ["a head", "a draft vocabulary"]
-    assert ".." not in settings["draft_vocab"]
+    copies = [(out / settings["heads"][name]).read_text() for name in heads]
+    assert copies == ["a head", "a draft vocabulary"]
+    assert ".." not in str(settings)
     (source / named["head"]).unlink()
     assert named["head"] in cli("quantize", source, "-o", tmp_path / "again", fails=True)
 

@@ -11,8 +11,10 @@ from importlib import util
 from typing import Any
 
 from vllm_ext_ascend import settings
+from vllm_ext_ascend.cli import _vllm_options as vllm_options
 from vllm_ext_ascend.cli._arguments import Commands, add_corpus
 from vllm_ext_ascend.cli._detect import detect
+from vllm_ext_ascend.cli._held_as import CHOICES, held_as
 from vllm_ext_ascend.corpora.corpus import Corpus
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.quantizer.recipe import token_count
@@ -23,8 +25,6 @@ QUESTIONS = (
     "Write a Python function that reverses a string.",
 )
 _COLUMN = 48
-# A compact head would hide all but its labels, so of a model's settings only these stay.
-_KEPT_SETTINGS = {"weights": ["int8", "int4"], "activations": ["int8"]}
 
 
 def add_to(commands: Commands) -> None:
@@ -47,7 +47,7 @@ def add_to(commands: Commands) -> None:
     parser.add_argument(
         "--quantization", "-q", help="vLLM's option, for OTHER alone; by default as `serve` sets it"
     )
-    for key, choices in _KEPT_SETTINGS.items():
+    for key, choices in CHOICES.items():
         parser.add_argument(
             f"--{key}", choices=choices, help=f"the {settings.KEY} setting, for OTHER alone"
         )
@@ -62,14 +62,15 @@ def run(arguments: argparse.Namespace) -> int:
     if util.find_spec("vllm") is None:
         raise InputError("vLLM is not installed; install this package's cuda or npu extra")
     corpus = Corpus(arguments.corpus, arguments.column, arguments.encoding)
-    first = _options(arguments.model, arguments.revision)
-    asked = {key: value for key in _KEPT_SETTINGS if (value := getattr(arguments, key))}
-    second = _options(arguments.other, None, arguments.quantization, **asked)
+    shared = arguments.vllm_options
+    first = _options(arguments.model, shared, arguments.revision)
+    asked = {key: value for key in CHOICES if (value := getattr(arguments, key))}
+    second = _options(arguments.other, shared, None, arguments.quantization, **asked)
     from vllm_ext_ascend.quantizer.comparison import Served, compare
 
     result = compare(
-        Served(arguments.model, first + arguments.vllm_options, arguments.revision),
-        Served(arguments.other, second + arguments.vllm_options),
+        Served(arguments.model, first, arguments.revision),
+        Served(arguments.other, second),
         corpus,
         arguments.tokens,
         arguments.prompt or QUESTIONS,
@@ -86,14 +87,18 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _options(
-    model: str, revision: str | None, method: str | None = None, **asked: str
+    model: str, shared: list[str], revision: str | None, method: str | None = None, **asked: str
 ) -> list[str]:
+    overrides = vllm_options.json_object(vllm_options.parse(shared), vllm_options.OVERRIDES)
+    if settings.KEY in overrides:
+        raise InputError(
+            f"{settings.KEY} in {vllm_options.OVERRIDES} would change both models alike; pass "
+            "--weights or --activations, which are for OTHER alone"
+        )
     found = detect(model, revision)
     method = method or ("fp8_int4" if found.fp8_int4 else found.quantization)
-    stored = found.config.get(settings.KEY) or {}
-    asked = {key: stored[key] for key in _KEPT_SETTINGS if stored.get(key)} | asked
-    overrides = {settings.KEY: asked or None}
-    options = ["--hf-overrides", json.dumps(overrides)]
+    added = {settings.KEY: (held_as({}, found.config) | asked) or None}
+    options = [*vllm_options.with_keys(shared, vllm_options.OVERRIDES, added)]
     options += ["--quantization", method] if method else []
     return options + (["--revision", revision] if revision else [])
 

@@ -14,6 +14,7 @@ from typing import Any
 
 from vllm_ext_ascend import settings
 from vllm_ext_ascend.cli._arguments import Commands, add_columns, add_encoding, question
+from vllm_ext_ascend.cli._held_as import held_as
 from vllm_ext_ascend.errors import InputError, first_line
 from vllm_ext_ascend.plugin import versions
 
@@ -106,13 +107,9 @@ def _try_methods(arguments: argparse.Namespace, examples: Sequence[Any]) -> list
     found = detect(arguments.model, given.revision)
     options = _defaults(found, arguments.question, examples) | options
     overrides = options.get("hf_overrides", {})
-    asked = overrides.get(settings.KEY, found.config.get(settings.KEY)) or {}
     # Every method needs the full head, and an empty "heads" lets the engine give hidden states.
-    kept = {key: asked[key] for key in ("weights", "activations") if key in asked}
-    options |= {
-        "hf_overrides": overrides | {settings.KEY: kept | {"heads": {}}},
-        "max_logprobs": -1,
-    }
+    asked = {**held_as(overrides, found.config), "heads": {}}
+    options |= {"hf_overrides": overrides | {settings.KEY: asked}, "max_logprobs": -1}
     try:
         template = versions.load_chat_template(arguments.chat_template)
         llm = LLM(arguments.model, **options)

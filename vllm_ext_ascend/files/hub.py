@@ -86,8 +86,11 @@ def for_transformers(model: str, revision: str | None) -> str:
 def _download(model: str, revision: str | None, **patterns: Any) -> Path:
     if model_scope.chosen():
         return model_scope.download(model, revision, **patterns)
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import constants, snapshot_download
 
+    if constants.HF_HUB_OFFLINE:
+        # Ask for no file: the cache may lack some that vLLM never fetched, such as a README.
+        patterns = {"local_files_only": True, "ignore_patterns": ["*"]}
     return Path(snapshot_download(model, revision=revision, **patterns))
 
 

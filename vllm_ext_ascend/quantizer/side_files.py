@@ -52,8 +52,14 @@ class SideFiles:
 
     def _named_files(self, source: Source) -> Iterator[tuple[str, Path]]:
         settings = self.config.get(KEY)
-        for key in _NAMING_KEYS:
-            if not isinstance(settings, dict) or not isinstance(name := settings.get(key), str):
+        if not isinstance(settings, dict):
+            return
+        heads = settings["heads"] if isinstance(settings.get("heads"), dict) else {}
+        # A head's name may be any text, so a file from outside the folder is named by its number.
+        entries = [(settings, key, key, key) for key in _NAMING_KEYS]
+        entries += [(heads, key, f"heads.{key}", f"head-{n}") for n, key in enumerate(heads)]
+        for owner, key, setting, stem in entries:
+            if not isinstance(name := owner.get(key), str):
                 continue
             inside = not Path(name).expanduser().is_absolute() and ".." not in Path(name).parts
             if inside:
@@ -61,11 +67,11 @@ class SideFiles:
             places = (source.folder / name, Path(name).expanduser())
             if (path := next((place for place in places if place.is_file()), None)) is None:
                 raise InputError(
-                    f"{KEY}.{key} in config.json names {name}, which is not a file; "
+                    f"{KEY}.{setting} in config.json names {name}, which is not a file; "
                     "restore it or drop the key"
                 )
-            settings[key] = name if inside else f"{key}{path.suffix}"
-            yield Path(settings[key]).as_posix(), path
+            owner[key] = name if inside else f"{stem}{path.suffix}"
+            yield Path(owner[key]).as_posix(), path
 
     def copy_to(self, folder: Path) -> None:
         for name, path in self.copied.items():

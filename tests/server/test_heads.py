@@ -77,9 +77,10 @@ def test_an_unknown_head(full, compact):
     assert 'the setting "heads"' in error_message(compact(body))
 
 
-@pytest.mark.parametrize(("name", "length"), [("other", 1), ("many", 2), (["many"], 1)])
-def test_a_completion_cannot_stop_the_engine_through_a_head(full, name, length):
-    body = {"prompt": "x", "max_tokens": length, "vllm_xargs": {"ext_ascend_head": name}}
+@pytest.mark.parametrize(("name", "length"), [("", 1), ("many", 1), ("many", 2), (["many"], 1)])
+@pytest.mark.parametrize("more", [{}, {"ext_ascend_pass": "é"}], ids=["", "guess"])
+def test_a_completion_reaches_no_head_and_no_hidden_state(full, name, length, more):
+    body = {"prompt": "x", "max_tokens": length, "vllm_xargs": {"ext_ascend_head": name} | more}
     assert "for the decision routes" in error_message(full(body, "/v1/completions"))
 
 

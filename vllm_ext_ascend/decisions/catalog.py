@@ -1,5 +1,6 @@
 """The methods that an engine offers, and which of them answers a question."""
 
+from collections.abc import Iterable
 from typing import Any, get_args
 
 import torch
@@ -64,12 +65,12 @@ class Catalog:
             )
         return chosen
 
-    def check_heads(self) -> Steps[None]:
+    def check_heads(self, heads: Iterable[ByFittedHead]) -> Steps[None]:
         """Refuse a head that was fitted on another checkpoint."""
         model, cache = self._config.model_config, self._config.cache_config
         quantized = model.quantization is not None or "fp8" in cache.cache_dtype
         states: dict[str, torch.Tensor] = {}
-        for head in self.heads.values():
+        for head in heads:
             if (expected := head.fingerprint) is None:
                 continue
             if (longest := max(map(len, expected.probes))) >= model.max_model_len:

@@ -9,7 +9,7 @@ from vllm.exceptions import GenerationError
 from vllm.sampling_params import MAX_LOGPROB_TOKEN_IDS, RequestOutputKind, SamplingParams
 
 from vllm_ext_ascend.decisions import tails
-from vllm_ext_ascend.head.requests import HEAD_ARGUMENT, HIDDEN_STATE
+from vllm_ext_ascend.head.requests import HEAD_ARGUMENT, HIDDEN_STATE, PASS, PASS_ARGUMENT
 
 Tokens: TypeAlias = tuple[int, ...]
 T = TypeVar("T")
@@ -57,6 +57,7 @@ class Read:
                 options["prompt_logprob_start"] = len(self.prompt) + self.known - 1
         extra = {
             HEAD_ARGUMENT: self.head,
+            PASS_ARGUMENT: None if self.head is None else PASS,
             tails.RESUME: list(self.cached) or None,
             tails.KEEP: self.keeps or None,
         }

@@ -18,7 +18,7 @@ from vllm_ext_ascend.chat import Chat
 from vllm_ext_ascend.decisions import tails
 from vllm_ext_ascend.decisions.catalog import Catalog
 from vllm_ext_ascend.decisions.continuations import Continuation, Reader
-from vllm_ext_ascend.decisions.methods import Method, Term
+from vllm_ext_ascend.decisions.methods import ByFittedHead, Method, Term
 from vllm_ext_ascend.decisions.questions import (
     MAX_TOTAL_OPTIONS,
     MAX_TOTAL_TOKENS,
@@ -27,6 +27,8 @@ from vllm_ext_ascend.decisions.questions import (
     Refusal,
 )
 from vllm_ext_ascend.decisions.reads import Read, Steps, Tokens, resumes_soundly
+from vllm_ext_ascend.decisions.reloads import weights_version
+from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.head import spec
 from vllm_ext_ascend.logs import logger
 
@@ -53,7 +55,8 @@ class Scorer:
     def __init__(self, config: VllmConfig, chat: Chat) -> None:
         self.methods = Catalog(config, chat)
         self._tokenizer, self._room = chat.tokenizer, config.model_config.max_model_len - 1
-        self._priors: LRUCache = LRUCache(_KEPT_PRIORS)
+        self._config, self._priors = config, LRUCache(_KEPT_PRIORS)
+        self._checked: dict[Method, object] = {}  # The weights that each fitted head last fitted.
         compact, cache = spec.resolved(config.model_config), config.cache_config
         rows = compact["token_ids"] if compact else range(config.model_config.get_vocab_size())
         self._probed = tuple(rows[:: 1 + len(rows) // MAX_LOGPROB_TOKEN_IDS])
@@ -69,7 +72,7 @@ class Scorer:
 
     def start(self) -> Steps[None]:
         """Check the fitted heads, and the engine's copying of blocks."""
-        yield from self.methods.check_heads()
+        yield from self._check_heads(self.methods.heads.values())
         if not self._reader.resumes:
             return
         # New each time, so that no block holds it by chance.
@@ -80,6 +83,13 @@ class Scorer:
                 "This engine does not copy cache blocks; decisions share whole ones only"
             )
             self._reader = replace(self._reader, resumes=False)
+
+    def _check_heads(self, methods: Iterable[Method]) -> Steps[None]:
+        version = weights_version(self._config)
+        heads = dict.fromkeys(each for each in methods if isinstance(each, ByFittedHead))
+        unchecked = [head for head in heads if self._checked.get(head) is not version]
+        yield from self.methods.check_heads(unchecked)
+        self._checked.update(dict.fromkeys(unchecked, version))
 
     def plan(
         self, state: str, questions: Sequence[Question], method: str | None = None, lora: Any = None
@@ -111,9 +121,16 @@ class Scorer:
     def score(
         self, plans: Sequence[Plan], lora: Any = None, salt: str | None = None
     ) -> Steps[Scores]:
+        try:
+            yield from self._check_heads(question.method for plan in plans for question in plan)
+        except InputError as error:
+            raise Refusal(f"since the weights were reloaded, {error}") from error
         terms = [term for plan in plans for question in plan for term in question.terms]
-        # An entry holds its adapter, so no other adapter can take the same id.
-        keys = {t.continuation: (_digest(t.continuation), id(lora), salt) for t in terms if t.prior}
+        # An entry holds its adapter, so no other adapter can take the same id. One that is read
+        # again for each request may have changed.
+        reread = getattr(lora, "load_inplace", False)
+        source = object() if reread else weights_version(self._config), id(lora), salt
+        keys = {t.continuation: (_digest(t.continuation), source) for t in terms if t.prior}
         known = {c: self._priors[key][0] for c, key in keys.items() if key in self._priors}
         computed = 0
         if starts := {prompt: read for plan in plans for prompt, read in self._starts(plan)}:

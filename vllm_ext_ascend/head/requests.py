@@ -1,5 +1,6 @@
 """Refuse requests that a compact or fitted head would answer with NaN or with nonsense."""
 
+import secrets
 from collections.abc import Callable, Set
 from typing import Any
 
@@ -11,6 +12,8 @@ from vllm_ext_ascend.head import spec
 
 # The key of `SamplingParams.extra_args` that names a head beside the output layer.
 HEAD_ARGUMENT = "ext_ascend_head"
+# Clients can set `extra_args` too, so a request for a head must show that this process made it.
+PASS_ARGUMENT, PASS = "ext_ascend_pass", secrets.token_hex()
 # No setting can give a head this name. Its scores are a zero and then the hidden state itself.
 HIDDEN_STATE = ""
 _NAMING = ("allowed_token_ids", "logprob_token_ids", "logit_bias", "trace_decode_token_ids")
@@ -25,7 +28,8 @@ def check_request(params: SamplingParams, model: ModelConfig) -> None:
     if heads is not None and (name := named_head(params)) is not None:
         rows = {known: head["classes"] for known, head in heads.items()}
         rows[HIDDEN_STATE] = spec.width_of(model) + 1
-        if not isinstance(name, str) or name not in rows or params.max_tokens != 1:
+        shown = str(params.extra_args.get(PASS_ARGUMENT)).encode(errors="replace")
+        if not secrets.compare_digest(shown, PASS.encode()) or name not in rows:
             raise VLLMValidationError(
                 f"{HEAD_ARGUMENT} is for the decision routes; drop it", parameter=HEAD_ARGUMENT
             )

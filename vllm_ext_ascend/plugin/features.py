@@ -123,7 +123,23 @@ COMPRESSED_WEIGHTS = Feature(
         or {LOADER, METHOD} & uses.quantizations(c)
     ),
 )
-DECISIONS = Feature("Decisions", v0_30.DECISIONS)
+DECISIONS = Feature(
+    "Decisions",
+    [
+        *v0_30.DECISIONS,
+        *(
+            Hook(
+                f"vllm.v1.engine.{engine}.collective_rpc",
+                f"decisions.reloads:{wrapper}",
+                "A reload ends the priors that are kept, and the check of each fitted head.",
+            )
+            for engine, wrapper in (
+                ("llm_engine:LLMEngine", "note_call"),
+                ("async_llm:AsyncLLM", "note_async_call"),
+            )
+        ),
+    ],
+)
 FEATURES = [
     Feature("The check of the plugin's features", _GATES, lambda _: True, optional=True),
     COMPRESSED_WEIGHTS,

@@ -113,15 +113,16 @@ FEATURES = [
         lambda c: uses.delta_net(c) and c.speculative_config,
     ),
     Feature(
-        "The check of a reload of experts on a CPU",
+        "The fix for a reload on a CPU",
         [
             _OldHook(
                 "vllm.v1.worker.gpu_worker:Worker.reload_weights",
                 "plugin.v0_30.cpu_engine:reload_weights",
-                "Without its patch, the CPU backend does not pack the experts that it reloads.",
+                "The CPU backend does not pack a tied output layer again, nor, without its patch, "
+                "the experts that it reloads.",
             )
         ],
-        lambda c: uses.device("cpu") and c.model_config.is_moe,
+        lambda _: uses.device("cpu"),
     ),
     Feature(
         "The check of scales for Marlin's int8 inputs",

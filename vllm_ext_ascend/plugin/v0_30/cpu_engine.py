@@ -35,6 +35,7 @@ def check_config(original: Callable[..., None], config: VllmConfig) -> None:
 def reload_weights(original: Callable[..., None], worker: Any, *args: Any, **kwargs: Any) -> None:
     """It refuses before any weight changes, so the model goes on serving."""
     from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
+    from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
     modules = list(worker.get_model().modules())
     if any(getattr(module, "is_amx_bmm_enabled", False) for module in modules):
@@ -54,3 +55,7 @@ def reload_weights(original: Callable[..., None], worker: Any, *args: Any, **kwa
             f"`{cpu_patches.COMMAND}`, and start the server again"
         )
     original(worker, *args, **kwargs)
+    # A tied output layer gets no tensor of its own, so vLLM would keep its old packed copy.
+    for head in (module for module in modules if isinstance(module, ParallelLMHead)):
+        if hasattr(head, "cpu_linear") and head.weight.numel():
+            head.quant_method.process_weights_after_loading(head)

@@ -183,3 +183,64 @@ def test_what_stands_above_a_header_is_not_dropped_silently(save, caplog):
 
 def test_a_plain_list_keeps_every_line(save):
     assert read_list(save('"\n,\n[\nlabel\n'), ["label"]) == ['"', ",", "[", "label"]
+
+
+SENTENCES = ["It is late", "We are home", "How are you", "Is it one", "Why", "It is two"]
+KINDS = ["statement", "statement", "question", "question", "question", "statement"]
+
+
+@pytest.mark.parametrize("first", range(len(KINDS)))
+@pytest.mark.parametrize("layout", ["{},{}\n", "{1};{0}\n", "{}\t{}\n\n", "{}, {}\n"])
+def test_a_value_that_is_a_known_name_is_not_the_header(save, layout, first):
+    rows = list(zip(SENTENCES, KINDS, strict=True))[first:]
+    content = "".join(layout.format(*row) for row in [("sentence", "type"), *rows])
+    records = File(save(content, "a.csv")).records(["text", "question", "answer"])
+    assert [(r.fields["sentence"], r.fields["type"]) for r in records] == rows
+
+
+def test_nor_in_a_single_column(save):
+    words = ["apple", "text", "pear"]
+    assert read(save("\n".join(["word", *words]), "a.csv")) == [{"word": word} for word in words]
+
+
+@pytest.mark.parametrize(
+    "title",
+    ["Reviews, March\n", "Exported,today\n\n", "Reviews,,\nby the shop,,\n", "sep=,\n", "a;b\n"],
+)
+def test_a_title_above_a_header_with_one_known_name(save, title):
+    assert read(save(f"{title}id,text\n1,a\n", "a.csv")) == [{"id": "1", "text": "a"}]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "ham\tSee you\nspam\tWin now\nham\tOK\n",
+        "What a very fine day,good\nAwful,bad\n",
+        "The first of many lines\nThe second\n",
+        "a,x\nb,y\nc,x\nd,y\ne,x\ntext,label\nf,x\n",
+    ],
+)
+def test_a_table_with_no_header_loses_no_row(save, content):
+    with pytest.raises(InputError, match="no header, since line 1 is like a row of data; add a"):
+        read(save(content, "a.csv"))
+
+
+@pytest.mark.parametrize("between", [[], [("fine", "good")], [("so, so", "bad")]], ids=len)
+@pytest.mark.parametrize("layout", ["{},{}\n", "{1};{0}\n"])
+@pytest.mark.parametrize("late", [0, 60])
+def test_stray_quotes_join_no_labelled_rows(save, layout, between, late):
+    usual = [("nice", "good"), ("poor", "bad")]
+    rows = [*usual * late, ('"Great', "good"), *between, ('only 12"', "bad"), *usual]
+    content = "".join(layout.format(*row) for row in [("text", "label"), *rows])
+    with pytest.raises(InputError, match=f"line {2 + 2 * late}, has a stray quote"):
+        read(save(content, "a.csv"))
+
+
+@given(st.lists(st.text("ab ,\n", min_size=1).map(str.strip).filter(bool), min_size=1, max_size=6))
+def test_what_csv_writes_is_read_back(tmp_path_factory, texts):
+    rows = [{"text": text, "label": f"class {n % 2}"} for n, text in enumerate(texts)]
+    with (path := tmp_path_factory.getbasetemp() / "written.csv").open("w", newline="") as file:
+        writer = csv.DictWriter(file, ["text", "label"])
+        writer.writeheader()
+        writer.writerows(rows)
+    assert read(path) == rows

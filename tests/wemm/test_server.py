@@ -82,7 +82,8 @@ def test_every_form_of_a_text_gives_one_vector(client, published):
     tokenizer = transformers.AutoTokenizer.from_pretrained(published)
     turn = f"<|im_start|>user\n{TEXT}<|im_end|>"
     forms = [TEXT, turn, f"{turn}<embedding>", tokenizer.encode(TEXT), tokenizer.encode(turn)]
-    replies = [client.embeddings.create(model="wemm", input=form) for form in forms]
+    own = {"model_token_ids": True}
+    replies = [client.embeddings.create(model="wemm", input=f, extra_body=own) for f in forms]
     replies += [chat(client, text(TEXT), add_special_tokens=flag) for flag in (False, True)]
     for reply in replies:
         assert reply.usage.prompt_tokens == len(tokenizer.encode(turn))
@@ -178,7 +179,9 @@ def message(*content):
         (message(image(encoded(wemm.IMAGE)[:200])), "image"),
         ({"input": TEXT, "dimensions": 100}, "[64, 128]"),
         ({"input": LONG * 9}, "maximum context length"),
-        ({"input": [999]}, "tokenizer lacks"),
+        ({"input": [999], "model_token_ids": True}, "tokenizer lacks"),
+        ({"input": [40, 41]}, "check_embedding_ctx_length=False"),
+        ({"input": [[40], [41]], "model_token_ids": False}, "another tokenizer's"),
         ({"input": "<|im_start|>user\nHalf a turn"}, "whole turns"),
         ({"input": wemm.IMAGE_TAG}, "no image or video"),
         ({"input": TEXT, "truncate_prompt_tokens": 8}, "at least 9 tokens"),

@@ -9,6 +9,9 @@ from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.models.wemm.renderer import INSTRUCTION
 from vllm_ext_ascend.patching import wrap
 
+# Clients of OpenAI's API may send tiktoken's ids, which would give wrong vectors with no error.
+OWN_IDS = "model_token_ids"
+
 
 def track_inputs(processor: Any) -> None:
     """Change one of vLLM's `PoolingIOProcessor`s, before its constructor binds `render`."""
@@ -19,9 +22,18 @@ def track_inputs(processor: Any) -> None:
 
 def _online(original: Callable[..., Any], context: Any) -> list[dict[str, Any]]:
     inputs, request = original(context), context.request
+    if _holds_ids(getattr(request, "input", None)) and getattr(request, OWN_IDS, None) is not True:
+        raise InputError(
+            "the input is token ids, which may be another tokenizer's; send text (in LangChain, "
+            f'pass check_embedding_ctx_length=False), or add "{OWN_IDS}": true if they are WeMM\'s'
+        )
     options = getattr(request, "chat_template_kwargs", None) or {}
     instruction = options.get("instruction", getattr(request, "instruction", None))
     return [_noted(item, n, len(inputs), instruction, context) for n, item in enumerate(inputs)]
+
+
+def _holds_ids(value: object) -> bool:
+    return isinstance(value, int) or (isinstance(value, list) and any(map(_holds_ids, value)))
 
 
 def _offline(original: Callable[..., Any], context: Any) -> tuple[Callable[[], Any], int]:

@@ -132,7 +132,7 @@ def started(sides: Mapping[str, Side]) -> Iterator[Callable[[str], str]]:
                 env["VLLM_PLUGINS"] += ",ext_ascend"
             command += _flags({**OPTIONS, **side.options})
             return stack.enter_context(
-                serving(command, HEAD.with_name(name + ".log"), env | side.env)
+                serving(command, HEAD.with_name(name + ".log"), {**env, **side.env})
             )
 
         starts = {name: threads.submit(start, name, side) for name, side in sides.items()}

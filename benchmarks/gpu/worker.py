@@ -37,7 +37,7 @@ class DrawnLoader(DefaultModelLoader):
 class GpuProbe(WeightProbe):
     def time_drafts(self: Any) -> None:
         """The GPU waits until the host has queued the drafter's work, so only the GPU is timed."""
-        speculator, self.draft_events = self.model_runner.speculator, []
+        speculator, self.draft_events = self.model_runner.speculator, list[Any]()
         propose = speculator.propose
 
         def timed(*args: Any, **kwargs: Any) -> Any:

@@ -55,7 +55,8 @@ class Scorer:
     def __init__(self, config: VllmConfig, chat: Chat) -> None:
         self.methods = Catalog(config, chat)
         self._tokenizer, self._room = chat.tokenizer, config.model_config.max_model_len - 1
-        self._config, self._priors = config, LRUCache(_KEPT_PRIORS)
+        self._config = config
+        self._priors: LRUCache = LRUCache(_KEPT_PRIORS)
         self._checked: dict[Method, object] = {}  # The weights that each fitted head last fitted.
         compact, cache = spec.resolved(config.model_config), config.cache_config
         rows = compact["token_ids"] if compact else range(config.model_config.get_vocab_size())

@@ -46,9 +46,10 @@ class Options:
             return self._as_stored(stored)
         if self._chip() == "310P":
             return INT8
-        # Massive inputs reach an MLP's second matrix, which needs the widest block. There the extra
-        # step costs least too, since the compiler fuses it with the activation.
-        return rotated(W8A8, rows, columns, ROTATIONS[-1] if columns > rows else self._widest)
+        # Massive inputs reach an MLP's second matrix, which needs the widest block. Its extra step
+        # costs least there too, since the compiler fuses it with the activation.
+        second = self.device == "cuda" and columns > rows
+        return rotated(W8A8, rows, columns, ROTATIONS[-1] if second else self._widest)
 
     def experts(self, stored: Scheme | None, rows: int, columns: int, dtype: torch.dtype) -> Scheme:
         if stored and not self._converts(stored, dtype, experts=True):
@@ -69,9 +70,9 @@ class Options:
         return self._as_stored(INT8 if converts else stored)
 
     @property
-    def _widest(self) -> int:
-        """The widest block that the device rotates in one step."""
-        return FUSED_ROTATION if self.device == "cuda" else ROTATIONS[-1]
+    def _widest(self) -> int | None:
+        """Humming's rotation costs next to nothing up to this block, however narrow the layer."""
+        return FUSED_ROTATION if self.device == "cuda" else None
 
     def _as_stored(self, stored: Scheme) -> Scheme:
         allowed = self.int8_activations and stored.inputs is Inputs.FLOAT

@@ -68,14 +68,15 @@ W8A8 = Scheme(8, inputs=Inputs.INT8)
 W4A8 = Scheme(4, inputs=Inputs.INT8)
 
 
-def rotated(scheme: Scheme, rows: int, columns: int, widest: int = ROTATIONS[-1]) -> Scheme:
+def rotated(scheme: Scheme, rows: int, columns: int, widest: int | None = None) -> Scheme:
     """Return a scheme with the rotation that suits one rank's share of a layer.
 
     A wider block spreads an outlier further. It costs its width in 16-bit multiply-adds for each
-    input, where the layer costs `rows` in 8 bits, so a narrow layer gets a narrow block. Columns
-    that no block divides keep exact inputs, since outliers spoil unrotated int8 ones.
+    input, where the layer costs `rows` in 8 bits, so a narrow layer gets a narrow block, unless
+    `widest` is given. Columns that no block divides keep exact inputs, since outliers spoil
+    unrotated int8 ones.
     """
-    widest = min(widest, max(rows // 4, 128))
+    widest = widest or max(rows // 4, 128)
     fitting = [block for block in ROTATIONS if block <= widest and not columns % block]
     return replace(scheme, rotation=fitting[-1]) if fitting else scheme.weights
 

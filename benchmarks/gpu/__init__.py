@@ -2,7 +2,7 @@
 
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from benchmarks.gpu import contests, servers
 from benchmarks.results import Result
@@ -14,10 +14,9 @@ SITTINGS = {
 }
 
 
-def results(sittings: Sequence[str] = tuple(SITTINGS)) -> Iterator[Result]:
+def results() -> Iterator[Result]:
     """A contest that fails is reported, and the others still run."""
-    for name in sittings:
-        sides, held = SITTINGS[name]
+    for sides, held in SITTINGS.values():
         with servers.started(sides) as url:
             for contest in held:
                 try:

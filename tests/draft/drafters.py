@@ -19,7 +19,9 @@ def qwen3_next(folder):
 
 def erring_qwen3_next(folder):
     """Its drafter is often right and often wrong, and its recurrent states matter."""
-    mtp_models.qwen3_next(folder, 0.25, head_dim=128)  # Wide heads keep the cache's blocks short.
+    # Wide attention heads and a small state keep the cache's blocks short.
+    heads = {"head_dim": 128, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
+    mtp_models.qwen3_next(folder, 0.25, **heads)
     return folder, MTP
 
 

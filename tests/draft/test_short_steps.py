@@ -63,7 +63,9 @@ def decode_a_cached_prompt(llm):
 @pytest.mark.parametrize("on", engines("A2", "cuda", "npu"))
 def test_with_prefix_caching(pair, on):
     model = pair("erring_qwen3_next")
-    options = {"max_model_len": 268, "max_num_batched_tokens": 268, "enable_prefix_caching": True}
+    limit = 1024 if on == "cuda" else 268  # It holds two blocks, which are larger on a GPU.
+    options = dict.fromkeys(("max_model_len", "max_num_batched_tokens"), limit)
+    options["enable_prefix_caching"] = True
     batches, blocks_hit = jobs.run(
         decode_a_cached_prompt,
         model,

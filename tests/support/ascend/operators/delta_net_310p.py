@@ -30,6 +30,7 @@ def chunk_gated_delta_rule_fwd_h_vllm(k, w, u, g, initial_state, chunk_size, cu_
 
     Tensors are 1 x heads x tokens x width, and `g` is summed within each chunk.
     """
+    k = k.repeat_interleave(u.shape[1] // k.shape[1], 1)  # Value heads may share a key head.
     before, values, final = [], torch.zeros_like(u), initial_state.float().clone()
     for state, (start, end) in zip(final, itertools.pairwise(cu_seqlens), strict=True):
         for at in range(start, end, chunk_size):
@@ -43,6 +44,7 @@ def chunk_gated_delta_rule_fwd_h_vllm(k, w, u, g, initial_state, chunk_size, cu_
 
 
 def chunk_fwd_o_vllm(q, k, v, h, scale, g, chunk_size, **_):
+    q, k = (x.repeat_interleave(v.shape[1] // x.shape[1], 1) for x in (q, k))
     q, k, values, g = (x.float().unflatten(2, (-1, chunk_size)) for x in (q, k, v, g[..., None]))
     within = (q @ k.mT * (g - g.mT).clamp(max=0).exp()).tril() @ values
     return (scale * (q * g.exp() @ h + within)).flatten(2, 3).to(v.dtype)

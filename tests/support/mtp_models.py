@@ -25,8 +25,8 @@ LONGCAT = {
     "moe_topk": 3,
     "q_lora_rank": 256,
     "kv_lora_rank": 512,  # The one size that vLLM's CPU kernel has.
-    "qk_nope_head_dim": 64,
-    "v_head_dim": 128,  # The least that CUDA's prefill takes.
+    "qk_nope_head_dim": 128,
+    "v_head_dim": 128,  # As published. CUDA takes only a few such shapes.
     "max_position_embeddings": 512,
 }
 _OUTPUTS = ("o_proj.weight", "out_proj.weight", "down_proj.weight")

@@ -34,6 +34,10 @@ def _model_class(architecture: str, *needs: str) -> Registration:
     )
 
 
+def _has_our_drafter(config: Any) -> object:
+    return uses.architecture(config, *CLASSES) and uses.mtp(config)
+
+
 # Either of the first two stops a feature that cannot work, even if the other has not bound.
 _GATES = [
     Hook(
@@ -123,6 +127,19 @@ COMPRESSED_WEIGHTS = Feature(
         or {LOADER, METHOD} & uses.quantizations(c)
     ),
 )
+LAYERWISE_RELOAD = Feature(
+    "Reloading layer by layer",
+    [
+        Hook(
+            f"{_LOADERS}.reload.direct:direct_reload_refusal",
+            "plugin.features:refuse_direct_reload",
+            "A direct reload writes stored tensors in place, but these layers hold them otherwise.",
+            when=lambda: not versions.before("0.35"),
+        )
+    ],
+    lambda c: COMPRESSED_WEIGHTS.used(c) or uses.compact_head(c) or _has_our_drafter(c),
+    optional=True,  # vLLM then refuses the reload.
+)
 DECISIONS = Feature(
     "Decisions",
     [
@@ -143,6 +160,7 @@ DECISIONS = Feature(
 FEATURES = [
     Feature("The check of the plugin's features", _GATES, lambda _: True, optional=True),
     COMPRESSED_WEIGHTS,
+    LAYERWISE_RELOAD,
     DECISIONS,
     Feature(
         "Sharing a decision's last block",
@@ -214,11 +232,7 @@ FEATURES = [
         ],
         lambda c: uses.architecture(c, "Qwen3NextForCausalLM") and uses.device("npu"),
     ),
-    Feature(
-        "The MTP layers of Qwen3-Next and LongCat-Flash",
-        _LAYERS,
-        lambda c: uses.architecture(c, *CLASSES) and uses.mtp(c),
-    ),
+    Feature("The MTP layers of Qwen3-Next and LongCat-Flash", _LAYERS, _has_our_drafter),
     Feature(
         "LongCat-Flash",
         [
@@ -406,6 +420,11 @@ def check_config(original: Callable[[Any], None], config: Any) -> None:
 def check_worker(original: Callable[..., None], worker: Any, *args: Any, **kwargs: Any) -> None:
     original(worker, *args, **kwargs)
     _require_used(worker.vllm_config)
+
+
+def refuse_direct_reload(original: Callable[[Any], str | None], config: Any) -> str | None:
+    ours = config.model_config is not None and LAYERWISE_RELOAD.used(config)
+    return original(config) or ("the layers of vllm-ext-ascend" if ours else None)
 
 
 def _require_used(config: Any) -> None:

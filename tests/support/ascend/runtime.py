@@ -60,6 +60,8 @@ def install(npu):
         max_memory_allocated=lambda *_: 0,
         memory_stats=lambda *_: {},
         config=types.SimpleNamespace(),
+        matmul=types.SimpleNamespace(cube_math_type=None, allow_hf32=False),
+        CubeMathType=types.SimpleNamespace(KEEP_DTYPE=0),
         memory=mock.MagicMock(),
     )
     torch.npu = npu.npu = sys.modules["torch.npu"] = module

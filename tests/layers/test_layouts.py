@@ -150,7 +150,9 @@ def test_a_reload_in_another_form_is_refused_and_changes_nothing(tiny, tmp_path)
         "it is gptq_v2, not gptq": layouts.save(dense, tmp_path / "a", "gptq", spec, version=2),
         "stored in another form": layouts.save(dense, tmp_path / "b", "gptq", Spec()),
         "it is dense, not gptq": dense,
+        "in another form": layouts.save(dense, tmp_path / "c", "gptq", Spec(8, symmetric=False)),
     }
+    (tmp_path / "c" / "config.json").unlink()  # Its codes would be read as the running ones.
     decoded, causes = run_engine(
         decode_after_refusals, folder, [*others.values()], quantization="ext_ascend"
     )

@@ -33,19 +33,24 @@ def reload_weights(
 
 
 def _difference(config: ExtAscendConfig, path: str, revision: str | None) -> str | None:
-    folder = hub.locate(path, revision)
-    if not (folder / "config.json").exists():  # Weights alone, as a trainer may write them.
-        return None
-    declared = declared_in(folder, read_json(folder / "config.json"))
-    if not declared and config.get_name() == METHOD:
-        declared = {"quant_method": METHOD}
-    layout = layout_of(declared) if declared else None
+    folder, layout = hub.locate(path, revision), config.layout
+    # Weights alone, as a trainer may write them, are read in the running layout, and may be fewer.
+    if whole := (folder / "config.json").exists():
+        declared = declared_in(folder, read_json(folder / "config.json"))
+        if not declared and config.get_name() == METHOD:
+            declared = {"quant_method": METHOD}
+        layout = layout_of(declared) if declared else None
     new, old = (each.encoding if each else "dense" for each in (layout, config.layout))
     if new != old:
         return f"it is {new}, not {old}"
-    modules, known = (
-        layout.read(read_headers(path, revision)) if layout else {},
-        config.inventory.modules,
-    )
-    changed = (name for name in modules | known if modules.get(name) != known.get(name))
+    if layout is None:
+        return None
+    headers, known = read_headers(path, revision), config.inventory.modules
+    try:
+        modules = layout.read(headers)
+    except InputError as error:
+        return f"its tensors are in another form ({error})"
+    stored = {name.rpartition(".")[0] for name in headers}
+    names = (name for name in modules | known if whole or name in stored)
+    changed = (name for name in names if modules.get(name) != known.get(name))
     return next((f"{name} is stored in another form" for name in changed), None)

@@ -244,3 +244,8 @@ def test_what_csv_writes_is_read_back(tmp_path_factory, texts):
         writer.writeheader()
         writer.writerows(rows)
     assert read(path) == rows
+
+
+def test_a_long_preamble_is_left_out_if_it_is_set_apart(save):
+    preamble = "".join(f"{key},{n}\n" for n, key in enumerate("abcde"))
+    assert read(save(f"{preamble}\n{CSV}", "a.csv")) == ROWS

@@ -14,7 +14,7 @@ from vllm_ext_ascend.logs import logger
 
 _HEAD = 50  # The header is among this many lines,
 _WIDTH = 4096  # and its separator shows within this many characters.
-_TITLE_LINES = 3  # More than this many lines that could be rows are rows.
+_TITLE_LINES = 3  # It takes more evidence to leave out more lines than this.
 _VALUES, _SHORT = 4096, 80  # How many values are remembered, of fewer than how many characters.
 _Cell = tuple[int, str]  # A column's number, and a value.
 _QUOTE = 'quote the cell, and double each " within it'
@@ -79,7 +79,8 @@ def _header(path: Path, head: Sequence[str], known: Collection[str]) -> int:
     above = [n for n in range(best) if is_row(head[n])]
     set_apart = best and not rows[best - 1] and all(rows[best : best + 2])
     titles = sum(map(bool, rows[:best])) if width == 1 else len(above)
-    if titles > _TITLE_LINES or (above and named[best] < 2 and not set_apart):
+    evidence = bool(set_apart) + (named[best] > 1)
+    if evidence < bool(above) + (titles > _TITLE_LINES):
         best = next(iter(above), next(n for n, row in enumerate(rows) if row))
     below = {cell for row in rows[best + 1 :] for cell in enumerate(row)}
     like_data = any(cell in below or cell[1].count("_") > 2 for cell in enumerate(rows[best]))

@@ -47,7 +47,7 @@ class Options:
         if self._chip() == "310P":
             return INT8
         # Massive inputs reach an MLP's second matrix, which needs the widest block. Its extra step
-        # costs least there too, since the compiler fuses it with the activation.
+        # costs least there too, since the compiler can fuse it with the activation.
         second = self.device == "cuda" and columns > rows
         return rotated(W8A8, rows, columns, ROTATIONS[-1] if second else self._widest)
 
@@ -71,7 +71,7 @@ class Options:
 
     @property
     def _widest(self) -> int | None:
-        """Humming's rotation costs next to nothing up to this block, however narrow the layer."""
+        """Humming rotates by butterflies, so there a narrow layer can afford a wide block."""
         return FUSED_ROTATION if self.device == "cuda" else None
 
     def _as_stored(self, stored: Scheme) -> Scheme:

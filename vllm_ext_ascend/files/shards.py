@@ -52,11 +52,12 @@ def read_headers(path: Path) -> dict[str, Header]:
 class Checkpoint:
     """A model in a folder or on the hub. Shards are downloaded when they are first needed."""
 
-    def __init__(self, model: str, revision: str | None = None) -> None:
+    def __init__(self, model: str, revision: str | None = None, *, bare: bool = False) -> None:
+        """With `bare`, only the tensors are read, and the folder needs no `config.json`."""
         self.folder = hub.locate(model, revision)
         self._fetch = functools.partial(hub.locate, model, hub.pinned(self.folder, revision))
         self._may_be_stale = hub.may_be_stale(model)
-        self.config = read_json(self.folder / "config.json")
+        self.config = {} if bare else read_json(self.folder / "config.json")
         self._headers: dict[str, dict[str, Header]] = {}
         self._listed: dict[str, str] = {}
         if (self.folder / INDEX).exists():

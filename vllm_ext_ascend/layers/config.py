@@ -129,7 +129,7 @@ def read_headers(model: str, revision: str | None) -> dict[str, Header]:
     from vllm_ext_ascend.files import model_scope, shards
 
     if Path(model).is_dir():
-        return Checkpoint(model).headers()
+        return Checkpoint(model, bare=True).headers()
     if model_scope.chosen():  # vLLM's reader below asks Hugging Face even then.
         return shards.model_headers(model, revision)
     # Headers alone: where the weights are downloaded to is vLLM's business.

@@ -176,9 +176,9 @@ def test_rounded_inputs_stay_close(subject, inputs, tokens):
     ("block", "columns"), [(16, 48), (64, 576), (128, 128), (512, 1536), (1024, 16384)]
 )
 def test_rotated_inputs_meet_rotated_weights(subject, block, columns):
-    weight, dense = random_weight(replace(W8A8, rotation=block), 40, columns)
+    weight, dense = random_weight(replace(W8A8, rotation=block), 48, columns)
     for tokens, dtype in zip((1, 70), subject.dtypes, strict=False):
-        x, bias = (torch.randn(shape).to(dtype) for shape in ((tokens, columns), (40,)))
+        x, bias = (torch.randn(shape).to(dtype) for shape in ((tokens, columns), (48,)))
         for kernel, result in subject.products(x, weight, bias):
             assert_product(result, x, dense, bias, 0.01 + 0.05 * kernel.rounds_inputs(tokens))
 

@@ -54,9 +54,9 @@ def test_a_dense_checkpoint_is_held_as_int8(tiny, capsys, on, model, options):
     assert "failed its check" not in log
     dtypes = {name: dtype for name, (dtype, _) in tensors.items()}
     converted = ("o_proj.weight", "gate_up_proj.weight", "w13_weight", "w2_weight")
-    codes = "torch.int32" if on == "cuda" else "torch.int8"  # Humming holds four in a word.
-    assert {dtypes[name] for name in dtypes if name.endswith(converted)} == {codes}
-    assert not [name for name in dtypes if "gate.weight" in name and dtypes[name] == codes]
+    codes = {"torch.int8", "torch.int32"} if on == "cuda" else {"torch.int8"}  # Humming packs four.
+    assert set() < {dtypes[name] for name in dtypes if name.endswith(converted)} <= codes
+    assert not [name for name in dtypes if "gate.weight" in name and dtypes[name] in codes]
 
 
 @pytest.mark.parametrize(("on", "layout"), [("A2", "gptq"), ("cpu", "awq")])

@@ -1,5 +1,6 @@
 """Rotated weights on Humming's own Python and vLLM's layer of experts, posing as three GPUs."""
 
+import os
 from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
@@ -16,7 +17,7 @@ from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.kernels import Matmul, matmul, selection
 from vllm_ext_ascend.kernels.check import check
 from vllm_ext_ascend.kernels.cuda.humming import Humming
-from vllm_ext_ascend.kernels.cuda.vllm_kernel import without_an_engine
+from vllm_ext_ascend.kernels.cuda.vllm_kernel import HummingCutlass, without_an_engine
 from vllm_ext_ascend.layers.options import Options
 from vllm_ext_ascend.weights.scheme import ROTATIONS, W4A8, W8A8, Scheme
 
@@ -27,15 +28,22 @@ FP8_BLOCKS = (FLOATS[0],) * 2
 HIDDEN, INNER = 256, 128
 
 
-def linear(scheme, dtype=HALF, size=1):
-    weight, dense = random_weight(scheme, 200, 1024)
+def linear(scheme, dtype=HALF, size=1, kind=Humming):
+    rows = 200 if kind is Humming else 208  # CUTLASS needs a multiple of 16.
+    weight, dense = random_weight(scheme, rows, 1024)
     weight, dense = replace(weight, scales=weight.scales / 32), dense / 32
-    x, bias = (torch.randn(shape).mul(size).to(dtype) for shape in ((3, 1024), (200,)))
+    x, bias = (torch.randn(shape).mul(size).to(dtype) for shape in ((3, 1024), (rows,)))
     bias /= 8
-    kernel = Humming(Matmul.of(weight, dtype), CPU)
-    assert Humming.takes(kernel.matmul, CPU)
+    kernel = kind(Matmul.of(weight, dtype), CPU)
+    if not kind.takes(kernel.matmul, CPU):
+        return None
     assert check(kernel).problem is None
     return error(kernel.apply(x, kernel.prepare(weight), bias), x.double() @ dense.T + bias)
+
+
+def with_humming_skipped():
+    with mock.patch.dict(os.environ, EXT_ASCEND_SKIP_KERNELS="humming"):
+        return linear(ROTATED[0], kind=HummingCutlass)
 
 
 def compiled_in_a_wide_block():
@@ -122,6 +130,8 @@ def survey(capability):
         too_wide = replace(W4A8, rotation=1024), STORED[1]
         return SimpleNamespace(
             linear={scheme: linear(scheme) for scheme in (*ROTATED, *FLOATS)},
+            cutlass={scheme: linear(scheme, kind=HummingCutlass) for scheme in (*ROTATED, *FLOATS)},
+            skipped=with_humming_skipped(),
             huge=[linear(scheme, torch.float16, 1000) for scheme in (ROTATED[3], FLOATS[0])],
             compiled=compiled_in_a_wide_block(),
             stored=experts(STORED),
@@ -144,7 +154,7 @@ def survey(capability):
 @pytest.fixture(scope="module", params=[80, 90, 100])
 def gpu(request):
     found = in_process(survey, request.param)
-    found.rounds = request.param < 100
+    found.rounds, found.hopper = request.param < 100, request.param == 90
     return found
 
 
@@ -152,6 +162,13 @@ def test_a_linear_layer_is_right_for_every_block(gpu):
     for scheme, found in gpu.linear.items():
         rounded = gpu.rounds and scheme.rotation
         assert 0.005 < found < 0.015 if rounded else found < 0.005, scheme
+
+
+def test_cutlass_multiplies_rotated_int8_on_hopper_alone(gpu):
+    for scheme, found in gpu.cutlass.items():
+        taken = gpu.hopper and scheme.bits == 8 and scheme.rotation
+        assert 0.005 < found < 0.015 if taken else found is None, scheme
+    assert gpu.skipped is None
 
 
 def test_the_compiler_takes_a_wide_blocks_first_step(gpu):

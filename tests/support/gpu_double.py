@@ -37,8 +37,10 @@ def _supply_operators(capability):
     def cutlass_scaled_mm(a, b, scale_a, scale_b, out_dtype, bias=None):
         if capability >= 100:
             raise RuntimeError(f"Int8 not supported on SM{capability}")
-        assert a.dtype == b.dtype == torch.int8 and b.stride(0) == 1 and bias is None
-        return (a.double() * scale_a @ b.double() * scale_b.view(1, -1)).to(out_dtype)
+        assert a.dtype == b.dtype == torch.int8 and b.stride(0) == 1
+        assert bias is None or (bias.dtype, bias.numel()) == (out_dtype, b.shape[1])
+        product = a.double() * scale_a @ b.double() * scale_b.view(1, -1)
+        return (product if bias is None else product + bias).to(out_dtype)
 
     vars(ops).update(
         gptq_marlin_repack=_marlin_repack,

@@ -71,8 +71,10 @@ def _recode(words, source, target, check_only=False, inplace=False):
     return (codes << torch.arange(0, 32, bits)).sum(-1).int()
 
 
-def _process_input(inputs, outputs, quant_dtype, hadamard_block_size, activation_type, **rest):
-    assert inputs.ndim == 2 and inputs.is_contiguous() and rest["layout"] == "normal"
+def _process_input(
+    inputs, *, quant_dtype, hadamard_block_size, outputs=None, activation_type="none", **rest
+):
+    assert inputs.ndim == 2 and inputs.is_contiguous() and rest.get("layout", "normal") == "normal"
     x, block, scales = inputs.double(), hadamard_block_size or 1, None
     if activation_type != "none":
         assert activation_type == "binary_split" and rest["activation_impl"] == _silu_times_up()

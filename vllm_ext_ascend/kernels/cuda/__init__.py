@@ -4,7 +4,7 @@ import torch
 
 from vllm_ext_ascend.kernels.base import Kernel
 from vllm_ext_ascend.kernels.cuda.humming import Humming
-from vllm_ext_ascend.kernels.cuda.vllm_kernel import Vllm
+from vllm_ext_ascend.kernels.cuda.vllm_kernel import HummingCutlass, Vllm
 
 
 def kernels(device: torch.device) -> list[type[Kernel]]:
@@ -12,4 +12,4 @@ def kernels(device: torch.device) -> list[type[Kernel]]:
         return [Vllm]
     from vllm_ext_ascend.kernels.cuda.triton_kernel import Triton
 
-    return [Humming, Vllm, Triton]
+    return [HummingCutlass, Humming, Vllm, Triton]

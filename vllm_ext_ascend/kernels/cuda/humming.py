@@ -62,20 +62,24 @@ def schemas(scheme: Scheme) -> Schemas:
     return Schemas(weight, HummingInputSchema(a_dtype="int8" if rounds_inputs(scheme) else None))
 
 
+def rotation_gain(scheme: Scheme) -> float:
+    """Humming's rotation is orthonormal, and a wider block's first step is a sum and difference."""
+    block = scheme.rotation or 1
+    return norm_of_rotation(block) / math.sqrt(max(block / FUSED_ROTATION, 1))
+
+
 def repacked(weight: QuantizedWeight, dtype: torch.dtype) -> tuple[Any, dict[str, torch.Tensor]]:
     """Return Humming's config and tensors for a weight, or for stacked ones.
 
     Humming narrows a sum to `dtype` before it applies the row's scale, and a sum of codes would
     overflow float16. So the scales' magnitude goes into the matrix's scale, which applies before
-    that, in float32. It also makes up for Humming's rotation, which is orthonormal.
+    that, in float32. It also carries the rotation's gain.
     """
     from humming.transform import prepare_and_transform_humming_tensors
 
     scheme, codes, scales = weight.scheme, weight.codes, weight.scales.float()
     largest = scales.abs().amax((-2, -1), keepdim=True).clamp(torch.finfo(torch.float32).tiny)
-    magnitude, block = largest.log2().ceil().exp2(), scheme.rotation or 1
-    # A wider block's first step is a plain sum and difference.
-    gain = norm_of_rotation(block) / math.sqrt(max(block / FUSED_ROTATION, 1))
+    magnitude, gain = largest.log2().ceil().exp2(), rotation_gain(scheme)
     words = codes.view(torch.int32) if scheme.floating else words_of_codes(codes, scheme.bits)
     stored = words, (scales / magnitude).to(dtype), (magnitude * gain).flatten()
     return prepare_and_transform_humming_tensors(
@@ -126,8 +130,11 @@ class Humming(Kernel):
         self._config, tensors = repacked(weight, self.matmul.dtype)
         processors = torch.cuda.get_device_properties(self.device).multi_processor_count
         locks = torch.zeros(processors * _LOCKS, dtype=torch.int32, device=self.device)
+        return [*(tensors[name] for name in _TENSORS), locks, *self._signs()]
+
+    def _signs(self) -> Operands:
         signs = torch.tensor([[1], [-1]], dtype=self.matmul.dtype, device=self.device)
-        return [*(tensors[name] for name in _TENSORS), locks, *[signs] * self.has_operator]
+        return [signs] * self.has_operator
 
     def apply(self, x: torch.Tensor, operands: Operands, bias: torch.Tensor | None) -> torch.Tensor:
         from humming.forward import humming_forward
@@ -144,6 +151,18 @@ class Humming(Kernel):
             hadamard_block_size=min(self._block, FUSED_ROTATION),
         )
         return out if bias is None else out.add_(bias)
+
+    def _rounded(self, x: torch.Tensor, signs: Operands) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the rotated inputs as int8, and each token's scale, for another's product."""
+        from humming.ops import process_input
+
+        rounded, _, scales = process_input(
+            _mixed(x, *signs) if signs else x.contiguous(),
+            quant_mode="dynamic_token",
+            quant_dtype="int8",
+            hadamard_block_size=min(self._block, FUSED_ROTATION),
+        )
+        return rounded, scales
 
     def call_operator(
         self, x: torch.Tensor, operands: Operands, bias: torch.Tensor | None

@@ -15,9 +15,10 @@ import torch
 from torch import nn
 
 from vllm_ext_ascend.kernels.base import HALVES, Kernel, Matmul, Operands
-from vllm_ext_ascend.kernels.cuda.humming import is_aligned
+from vllm_ext_ascend.kernels.cuda.humming import Humming, is_aligned, rotation_gain
+from vllm_ext_ascend.kernels.selection import is_skipped
 from vllm_ext_ascend.weights.packing import codes_of_values, words_of_codes
-from vllm_ext_ascend.weights.scheme import FP8, W8A8
+from vllm_ext_ascend.weights.scheme import FP8, W8A8, Inputs
 from vllm_ext_ascend.weights.weight import QuantizedWeight
 
 _FIRST_FORM = 2  # A size of 1 would broadcast, and let a reload change a layer's form unnoticed.
@@ -31,6 +32,34 @@ class _Form:
     places: dict[str, int]
     scheme: Any = field(compare=False)
     settings: dict[str, Any] = field(compare=False)
+
+
+class HummingCutlass(Humming):
+    """Humming rotates and rounds the inputs, and vLLM's CUTLASS kernel multiplies.
+
+    On Hopper, Humming's own int8 product takes up to twice as long for a large batch.
+    """
+
+    name = "humming_cutlass"
+
+    @classmethod
+    def takes(cls, matmul: Matmul, device: torch.device) -> bool:
+        scheme = matmul.scheme
+        fits = scheme.bits == 8 and scheme.inputs is Inputs.INT8 and not matmul.rows % 16
+        usable = fits and "vllm" in sys.modules and not is_skipped(Humming.name)
+        on_humming = usable and super().takes(matmul, device)
+        return on_humming and torch.cuda.get_device_capability()[0] == 9
+
+    def prepare(self, weight: QuantizedWeight) -> Operands:
+        scales = weight.scales.float() * rotation_gain(weight.scheme)
+        return [weight.codes, scales.contiguous(), *self._signs()]
+
+    def apply(self, x: torch.Tensor, operands: Operands, bias: torch.Tensor | None) -> torch.Tensor:
+        from vllm._custom_ops import cutlass_scaled_mm
+
+        codes, scales, *signs = operands
+        rounded, token_scales = self._rounded(x, signs)
+        return cutlass_scaled_mm(rounded, codes.T, token_scales, scales, x.dtype, bias)
 
 
 class Vllm(Kernel):

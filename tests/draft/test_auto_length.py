@@ -89,9 +89,9 @@ def three_ways(llm, lengths=PAUSES, steps=22):
     llm.collective_rpc(watch)
     drafts = drafts_of(llm)
     paused = run(llm, lengths, PROMPTS, steps)
-    drafts.ledger._catch_up = lambda _: None
+    drafts.skipped._catch_up = lambda _: None
     skipping = run(llm, lengths, PROMPTS, steps)
-    drafts.ledger = None
+    drafts.skipped = None
     return paused, skipping, run(llm, lengths, PROMPTS, steps)
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from vllm_ext_ascend.draft.ledger import Span
+from vllm_ext_ascend.draft.skipped import Span
 
 
 @dataclass(eq=False)

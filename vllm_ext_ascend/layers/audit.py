@@ -14,10 +14,10 @@ from vllm_ext_ascend.files.loading import Weights, load_checked, require_all
 from vllm_ext_ascend.layers import dense, quirks
 from vllm_ext_ascend.layers.config import ExtAscendConfig
 from vllm_ext_ascend.layers.experts.weights import DOWN, UP
-from vllm_ext_ascend.layers.feed import Feed
 from vllm_ext_ascend.layers.inventory import block_of
-from vllm_ext_ascend.layers.ledger import Ledger
 from vllm_ext_ascend.layers.linear import QuantizedLinearMethod
+from vllm_ext_ascend.layers.load_tracer import LoadTracer
+from vllm_ext_ascend.layers.weight_converter import WeightConverter
 from vllm_ext_ascend.patching import wrap
 from vllm_ext_ascend.weights.layout import Role
 
@@ -36,7 +36,11 @@ _MAY_BE_UNUSED = re.compile(
 
 
 def check_loading(
-    model: nn.Module, config: ExtAscendConfig, feed: Feed | None, whole: bool, drafter: bool = False
+    model: nn.Module,
+    config: ExtAscendConfig,
+    converter: WeightConverter | None,
+    whole: bool,
+    drafter: bool = False,
 ) -> None:
     """Check each tensor as it loads, and if `whole`, that the first load leaves nothing out.
 
@@ -49,30 +53,34 @@ def check_loading(
         nonlocal whole
         idle: set[str] = set()
 
-        def fed(checked: Weights) -> Weights:
+        def converted(checked: Weights) -> Weights:
             sound = quirks.place_routing_biases(model, _sound(checked, config, idle))
-            return feed(sound) if feed else sound
+            return converter(sound) if converter else sound
 
         if not whole:
-            return load_checked(lambda checked: original(fed(checked)), weights)
-        whole, ledger = False, Ledger(model.parameters())  # Later loads may be partial updates.
+            return load_checked(lambda checked: original(converted(checked)), weights)
+        whole, tracer = False, LoadTracer(model.parameters())  # Later loads may be partial updates.
 
         def watched(checked: Weights) -> set[str] | None:
             try:
-                return ledger.watch(original, fed(checked))
+                return tracer.watch(original, converted(checked))
             except Exception as error:
-                module, _, leaf = ledger.current.rpartition(".")
-                if feed and module in feed.held and leaf in config.inventory.modules[module].leaves:
-                    _blame_the_loader(model, ledger.current, error)
-                if ledger.current and "no module or parameter named" in str(error):
-                    raise _surplus(model, ledger.current) from error
+                module, _, leaf = tracer.current.rpartition(".")
+                if (
+                    converter
+                    and module in converter.held
+                    and leaf in config.inventory.modules[module].leaves
+                ):
+                    _blame_the_loader(model, tracer.current, error)
+                if tracer.current and "no module or parameter named" in str(error):
+                    raise _surplus(model, tracer.current) from error
                 raise
 
         loaded = load_checked(watched, weights)
-        unused = _unused(ledger, idle)
-        _require_filled(model, pieces, ledger, loaded or (), [] if drafter else unused)
+        unused = _unused(tracer, idle)
+        _require_filled(model, pieces, tracer, loaded or (), [] if drafter else unused)
         if not drafter:
-            _refuse_surplus(model, ledger.taken, unused)
+            _refuse_surplus(model, tracer.taken, unused)
         return loaded
 
     wrap(model, "load_weights", load)
@@ -105,12 +113,12 @@ def _sound(weights: Weights, config: ExtAscendConfig, idle: set[str]) -> Weights
             yield name, tensor
 
 
-def _unused(ledger: Ledger, idle: set[str]) -> list[str]:
+def _unused(tracer: LoadTracer, idle: set[str]) -> list[str]:
     """Leave out what is rightly so, such as the experts of other ranks."""
-    in_use = set(map(_part_of, ledger.taken))
+    in_use = set(map(_part_of, tracer.taken))
     sets_of_experts = {part.rpartition(".")[0] for part in in_use if ".experts." in part}
-    spare = ledger.taken | ledger.declined | idle
-    names = (n for n in ledger.offered if n not in spare and not _MAY_BE_UNUSED.search(n))
+    spare = tracer.taken | tracer.declined | idle
+    names = (n for n in tracer.offered if n not in spare and not _MAY_BE_UNUSED.search(n))
     return [
         name
         for name in names
@@ -147,13 +155,13 @@ def _pieces(model: nn.Module, drafter: bool) -> dict[str, int]:
 def _require_filled(
     model: nn.Module,
     pieces: Mapping[str, int],
-    ledger: Ledger,
+    tracer: LoadTracer,
     reported: Collection[str],
     unused: Sequence[str],
 ) -> None:
     unfilled = {}
     for name, parameter in model.named_parameters():
-        if writes := ledger.writes(parameter):
+        if writes := tracer.writes(parameter):
             # Padding may stay as it is, and one tensor may hold several pieces.
             if len(writes) < pieces.get(name, 0) and sum(writes) < parameter.nbytes:
                 unfilled[name] = f"a part of {name}"

@@ -13,11 +13,11 @@ from vllm_ext_ascend.layers.config import ExtAscendConfig
 from vllm_ext_ascend.layers.cpu import take_dense_heads
 from vllm_ext_ascend.layers.embedding import QuantizedEmbeddingMethod, compress_embeddings
 from vllm_ext_ascend.layers.experts.method import LoadsExpertWeights
-from vllm_ext_ascend.layers.feed import Feed
 from vllm_ext_ascend.layers.inventory import block_of
 from vllm_ext_ascend.layers.linear import QuantizedLinearMethod
 from vllm_ext_ascend.layers.methods import stored_method
 from vllm_ext_ascend.layers.report import report_expanded
+from vllm_ext_ascend.layers.weight_converter import WeightConverter
 from vllm_ext_ascend.weights.layout import StoredModule
 
 
@@ -45,14 +45,14 @@ def _keep_latent_attention_unfused(attention: Any) -> None:
 
 def fit_layers(
     model: nn.Module, config: ExtAscendConfig, dtype: torch.dtype, drafter: bool = False
-) -> Feed | None:
+) -> WeightConverter | None:
     """Give each quantized module a layer that holds it, or else have it expanded as it loads.
 
     A drafter's paths repeat the target's, so its layers go by their prefixes.
     """
     if config.layout is None:
         return None
-    feed, stored = Feed(config.layout, dtype), config.inventory.modules
+    converter, stored = WeightConverter(config.layout, dtype), config.inventory.modules
     experts: set[str] = set()
     found: set[str] = set()
     layer: Any
@@ -64,10 +64,10 @@ def fit_layers(
         method = getattr(layer, "quant_method", None)
         if parts := _parts(layer):
             _check_biases(layer, parts, config.layout.pads_biases)
-            feed.held.update(part.name for part in parts)
-            feed.by_rows |= {part.name: part for part in parts if layer.quant_method.by_rows}
+            converter.held.update(part.name for part in parts)
+            converter.by_rows |= {part.name: part for part in parts if layer.quant_method.by_rows}
         elif isinstance(method, QuantizedEmbeddingMethod):
-            feed.held.add(method.module.name)
+            converter.held.add(method.module.name)
         elif isinstance(method, LoadsExpertWeights) and method.weights.projections:
             experts.add(method.weights.name)
         elif isinstance(layer, (LinearBase, nn.Linear, nn.Embedding)):
@@ -75,17 +75,17 @@ def fit_layers(
             parts = list(filter(None, named.values()))
             found.update(part.name for part in parts)
         if getattr(layer, "bias", None) is not None:
-            feed.biased.update(part.name for part in parts)
-    feed.held.update(name for name in stored if name.rsplit(".", 2)[0] in experts)
+            converter.biased.update(part.name for part in parts)
+    converter.held.update(name for name in stored if name.rsplit(".", 2)[0] in experts)
     # A loader may rename a module in any way, but keeps it in its numbered layer.
-    here = set(map(block_of, feed.held | found)) - {""}
-    others = (name for name in stored if name not in feed.held)
-    feed.expanded = {
+    here = set(map(block_of, converter.held | found)) - {""}
+    others = (name for name in stored if name not in converter.held)
+    converter.expanded = {
         name: stored[name] for name in others if name in found or block_of(name) in here
     }
-    for module in feed.expanded.values():
+    for module in converter.expanded.values():
         report_expanded(module.name, str(module.scheme))
-    return feed
+    return converter
 
 
 def _parts(layer: nn.Module) -> list[StoredModule]:

@@ -87,8 +87,8 @@ def create_model(
         # A drafter. Its modules repeat the target's names, so the checks below would misread it.
         if quantized and draft_spec.uses_mtp(vllm_config):
             prepare(model, quantization, model_config)
-            feed = fit_layers(model, quantization, model_config.dtype, drafter=True)
-            check_loading(model, quantization, feed, whole, drafter=True)
+            converter = fit_layers(model, quantization, model_config.dtype, drafter=True)
+            check_loading(model, quantization, converter, whole, drafter=True)
         return model
     head = head_spec.resolved(model_config)
     if not (quantized or head):
@@ -96,10 +96,10 @@ def create_model(
     with set_current_vllm_config(vllm_config):
         if quantized:
             prepare(model, quantization, model_config)
-            feed = fit_layers(model, quantization, model_config.dtype)
+            converter = fit_layers(model, quantization, model_config.dtype)
         if head:
             install_compact_head(model, head, model_config)
         if quantized:
-            check_loading(model, quantization, feed, whole)
+            check_loading(model, quantization, converter, whole)
         record_metadata_for_reloading(model)
     return model

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from vllm_ext_ascend.draft.backlog import Backlog, Pass
-from vllm_ext_ascend.draft.ledger import Plan
+from vllm_ext_ascend.draft.skipped import Plan
 from vllm_ext_ascend.patching import wrap
 from vllm_ext_ascend.plugin import drafting, versions
 

@@ -12,8 +12,8 @@ from typing import Any
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 
 from vllm_ext_ascend.constants import KEY
-from vllm_ext_ascend.draft.ledger import Blocks, Ledger, Scheduled
 from vllm_ext_ascend.draft.policy import Policy, Step
+from vllm_ext_ascend.draft.skipped import Blocks, Scheduled, SkippedTokens
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.logs import logger
 from vllm_ext_ascend.patching import wrap
@@ -42,12 +42,12 @@ def _build_scheduler(
     type(scheduler).__init__ = original
     original(scheduler, *args, **kwargs)
     group = core.collective_rpc(drafting.WORKER_METHOD)[0]
-    ledger = _ledger(scheduler.kv_cache_manager, core.vllm_config, group)
-    core.ext_ascend_drafts = drafts = Drafts(scheduler, ledger)
+    skipped = _skipped_tokens(scheduler.kv_cache_manager, core.vllm_config, group)
+    core.ext_ascend_drafts = drafts = Drafts(scheduler, skipped)
     setattr(core, drafting.ENGINE_METHOD, drafts.status)
 
 
-def _ledger(cache: Any, config: Any, group: int | str) -> Ledger | None:
+def _skipped_tokens(cache: Any, config: Any, group: int | str) -> SkippedTokens | None:
     """`group` is the drafter's in the KV cache, or else why it cannot pause."""
     managers, blocks = cache.coordinator.single_type_managers, None
     # A window frees blocks that a late write would still go to.
@@ -60,13 +60,15 @@ def _ledger(cache: Any, config: Any, group: int | str) -> Ledger | None:
         size = managers[group].block_size
         blocks = Blocks(size, lambda name: cache.get_block_ids(name)[group], cache.evict_blocks)
     reads_hidden_states = config.speculative_config.method != "draft_model"
-    return Ledger(reads_hidden_states, config.scheduler_config.max_num_batched_tokens, blocks)
+    return SkippedTokens(
+        reads_hidden_states, config.scheduler_config.max_num_batched_tokens, blocks
+    )
 
 
 class Drafts:
-    def __init__(self, scheduler: Any, ledger: Ledger | None) -> None:
-        """With no `ledger`, the drafter never pauses."""
-        self.policy, self.ledger = Policy(scheduler.num_spec_tokens), ledger
+    def __init__(self, scheduler: Any, skipped: SkippedTokens | None) -> None:
+        """With no `skipped`, the drafter never pauses."""
+        self.policy, self.skipped = Policy(scheduler.num_spec_tokens), skipped
         self._scheduler = scheduler
         self._length = 0
         self._logged_at, self._logged_length, self._logged_gain = -math.inf, -1, 1.0
@@ -90,11 +92,11 @@ class Drafts:
                 prefill = new - count > 1 or computed < request.num_prompt_tokens
                 batch.append(Scheduled(name, computed, new, prefill, request.all_token_ids))
                 verified.add(count)
-            length = self.policy.choose(len(batch), self.ledger.behind if self.ledger else 0)
+            length = self.policy.choose(len(batch), self.skipped.behind if self.skipped else 0)
             self._length = step.num_spec_tokens_to_schedule = length
             caught_up = 0
-            if self.ledger:
-                plan = self.ledger.plan(batch, drafts=bool(length or max(verified)))
+            if self.skipped:
+                plan = self.skipped.plan(batch, drafts=bool(length or max(verified)))
                 caught_up = sum(span.end - span.start for span in plan.spans)
                 setattr(step, drafting.PLAN, plan)
             prefills = any(each.prefill for each in batch)
@@ -116,8 +118,8 @@ class Drafts:
         original(drafts)
 
     def _release(self, original: Callable[..., None], request: Any, *args: Any) -> None:
-        if self.ledger:
-            self.ledger.release(request.request_id, request.num_computed_tokens)
+        if self.skipped:
+            self.skipped.release(request.request_id, request.num_computed_tokens)
         original(request, *args)
 
     def _log(self, now: float) -> None:

@@ -11,7 +11,7 @@ from vllm_ext_ascend.weights.layout import Layout, Role, StoredModule
 
 
 @dataclass
-class Feed:
+class WeightConverter:
     """Modules go by their stored names. Those that are `held` pass as they are stored.
 
     An `expanded` one is decoded, so the loader sees what the dense checkpoint would give it. The

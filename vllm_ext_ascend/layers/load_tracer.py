@@ -18,7 +18,7 @@ _WRITES = ("copy_", "fill_", "__setitem__")
 _KEEPS = frozenset((*_WRITES, "__set__", "detach", "item", "tolist", "numpy"))
 
 
-class Ledger(TorchFunctionMode):
+class LoadTracer(TorchFunctionMode):
     def __init__(self, parameters: Iterable[torch.Tensor]) -> None:
         super().__init__()
         self.offered: list[str] = []

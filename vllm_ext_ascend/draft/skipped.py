@@ -53,7 +53,7 @@ class Blocks:
     evict: Callable[[set[int]], object]
 
 
-class Ledger:
+class SkippedTokens:
     def __init__(self, reads_hidden_states: bool, capacity: int, blocks: Blocks | None) -> None:
         """A worker keeps at most `capacity` hidden states. `blocks` is for prefix caching."""
         self._reads_hidden_states, self._capacity = reads_hidden_states, capacity

@@ -19,7 +19,7 @@ from benchmarks.timing import print_table
 from tests.support import float_layouts, npu_double
 from vllm_ext_ascend.kernels import Matmul, ascend
 from vllm_ext_ascend.kernels.rotating import fitted
-from vllm_ext_ascend.layers.options import Options
+from vllm_ext_ascend.planning.options import Options
 from vllm_ext_ascend.weights.conversion import converted
 from vllm_ext_ascend.weights.scheme import W8A8, Scheme, rotated
 

@@ -18,7 +18,7 @@ from benchmarks.timing import print_table, verdict
 from tests.support import npu_double
 from vllm_ext_ascend.kernels import Matmul, ascend
 from vllm_ext_ascend.kernels.rotating import fitted
-from vllm_ext_ascend.layers.options import VARIABLE, Options
+from vllm_ext_ascend.planning.options import VARIABLE, Options
 from vllm_ext_ascend.weights.fp8_int4 import INT4
 from vllm_ext_ascend.weights.scheme import (
     FP8,
@@ -102,7 +102,7 @@ def _all(scheme: Scheme | None) -> Format:
 
 
 def _fp8_int4(setting: str) -> Format:
-    options = Options("npu", fp8_int4=setting)
+    options = Options("A2", fp8_int4=setting)
     return lambda linear: options.linear(
         INT4 if linear.name == "gate_up_proj" else FP8, linear.rows, linear.columns, DTYPE
     )

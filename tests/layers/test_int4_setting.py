@@ -15,7 +15,7 @@ from tests.support import layouts, models, oracle
 from tests.support.decoding import assert_decodes_like, decode
 from tests.support.engine import EngineError, engines, run_engine
 from tests.support.layouts import Spec
-from vllm_ext_ascend.layers.options import Options
+from vllm_ext_ascend.planning.options import Options
 from vllm_ext_ascend.weights.conversion import converted
 from vllm_ext_ascend.weights.scheme import INT8, W4A8, Inputs, Scheme
 

@@ -18,7 +18,7 @@ from vllm_ext_ascend.kernels import Matmul, matmul, selection
 from vllm_ext_ascend.kernels.check import check
 from vllm_ext_ascend.kernels.cuda.humming import Humming
 from vllm_ext_ascend.kernels.cuda.vllm_kernel import HummingCutlass, without_an_engine
-from vllm_ext_ascend.layers.options import Options
+from vllm_ext_ascend.planning.options import Options
 from vllm_ext_ascend.weights.scheme import ROTATIONS, W4A8, W8A8, Scheme
 
 ROTATED = [replace(scheme, rotation=block) for scheme in (W8A8, W4A8) for block in ROTATIONS]

@@ -13,7 +13,7 @@ from tests.support.decoding import assert_decodes_like, decode
 from tests.support.engine import WITHOUT_PLUGIN, EngineError, run_engine
 from vllm_ext_ascend.cli import main
 from vllm_ext_ascend.errors import InputError
-from vllm_ext_ascend.layers.options import Options
+from vllm_ext_ascend.planning.options import Options
 from vllm_ext_ascend.weights.layouts import layout_of
 from vllm_ext_ascend.weights.scheme import INT8, Inputs, Scheme
 

@@ -14,10 +14,11 @@ from vllm_ext_ascend.kernels import Matmul, ascend
 from vllm_ext_ascend.kernels.ascend.chips import assumed
 from vllm_ext_ascend.kernels.reference import Reference
 from vllm_ext_ascend.kernels.rotating import fitted
-from vllm_ext_ascend.layers.options import Options
+from vllm_ext_ascend.planning.chips import CHIPS
+from vllm_ext_ascend.planning.options import Options
 from vllm_ext_ascend.quantizer.job import Job
 from vllm_ext_ascend.quantizer.plan import Plan, Unit, units_of
-from vllm_ext_ascend.quantizer.recipe import FAST, Calibration, Recipe
+from vllm_ext_ascend.quantizer.recipe import Calibration, Recipe
 from vllm_ext_ascend.quantizer.report import kind_of
 from vllm_ext_ascend.quantizer.sizes import file_bytes, matrix_bytes, readable
 from vllm_ext_ascend.quantizer.source import Source
@@ -43,7 +44,7 @@ def describe(
         held = sum(matrix_bytes(source, matrix, targets.get(matrix)) for matrix in matrices)
         yield f"\n{len(matrices)} × {kind}, {readable(held)}"
         yield from (f"  {line}" for line in _modules(units))
-        for chip in () if kind == "dense" else [recipe.chip] if recipe.chip else FAST:
+        for chip in () if kind == "dense" else [recipe.chip] if recipe.chip else CHIPS:
             kernels = dict.fromkeys(_kernel(job, chip, unit, targets) for unit in units)
             yield f"  On {chip}: {'; '.join(kernels)}"
     yield ""
@@ -74,7 +75,7 @@ def _kernel(job: Job, chip: str, unit: Unit, targets: Plan) -> str:
     rows = 2 * first.rows if first.expert else sum(matrix.rows for matrix in unit)
     on_ascend = chip not in ("cpu", "cuda")
     fp8_int4 = "" if job.recipe.scheme == METHOD else None
-    options = Options("npu" if on_ascend else chip, fp8_int4=fp8_int4, int8_on=job.int8_on)
+    options = Options(chip, fp8_int4=fp8_int4, int8_on=job.int8_on)
     dtype = torch.float16 if chip == "310P" else torch.bfloat16
     with assumed(chip) if on_ascend else contextlib.nullcontext():
         hold = options.experts if first.expert else options.linear

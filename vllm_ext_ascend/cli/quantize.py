@@ -11,16 +11,15 @@ from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.files import hub
 from vllm_ext_ascend.files.disk import read_json
 from vllm_ext_ascend.models.wemm import is_wemm
+from vllm_ext_ascend.planning.chips import CHIPS, chip_name
 from vllm_ext_ascend.quantizer.recipe import (
     CORPUS_TOKENS,
-    FAST,
     OWN_TOKENS,
     SCHEMES,
     SMOOTHING_TOKENS,
     Calibration,
     Recipe,
     byte_count,
-    chip_name,
     token_count,
 )
 
@@ -46,7 +45,7 @@ def add_to(commands: Commands) -> None:
         "size of weights; --scheme is then the fewest that a layer may get",
     )
     parser.add_argument(
-        "--chip", type=chip_name, choices=FAST, help="keep to the schemes that are fast on it"
+        "--chip", type=chip_name, choices=CHIPS, help="keep to the schemes that are fast on it"
     )
     parser.add_argument(
         "--dry-run",
@@ -137,7 +136,7 @@ def _write(
 
 
 def _recipe(arguments: argparse.Namespace, scheme: str | None) -> Recipe:
-    usual = FAST[arguments.chip or "cpu"][0] if arguments.max_size else _DEFAULT
+    usual = CHIPS[arguments.chip or "cpu"].fast[0] if arguments.max_size else _DEFAULT
     return Recipe(
         scheme or usual, arguments.group_size, arguments.keep, arguments.max_size, arguments.chip
     )

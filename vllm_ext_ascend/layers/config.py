@@ -21,7 +21,8 @@ from vllm_ext_ascend.constants import LOADER, METHOD
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.files.shards import Checkpoint, Header
 from vllm_ext_ascend.layers.inventory import Inventory
-from vllm_ext_ascend.layers.options import Options, asked_int8, requested_int8
+from vllm_ext_ascend.planning.chips import ASCEND
+from vllm_ext_ascend.planning.options import Options, asked_int8, requested_int8
 from vllm_ext_ascend.weights.layout import Layout
 from vllm_ext_ascend.weights.layouts import layout_of, method_of
 
@@ -36,10 +37,7 @@ class ExtAscendConfig(QuantizationConfig):
     def __init__(self, layout: Layout | None = None) -> None:
         super().__init__()
         self.layout = layout  # None for a dense checkpoint.
-        self.options = Options(
-            "cuda" if current_platform.is_cuda_alike() else current_platform.device_name,
-            int8_on=asked_int8(layout),
-        )
+        self.options = Options(this_chip(), int8_on=asked_int8(layout))
 
     def get_name(self) -> str:
         return LOADER
@@ -116,6 +114,16 @@ class Fp8Int4Config(ExtAscendConfig):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> ExtAscendConfig:
         return cls(layout_of({**config, "quant_method": METHOD}))
+
+
+def this_chip() -> str:
+    """By the vendor's build, since asking an NPU would start its driver in the front end."""
+    if current_platform.device_name != "npu":
+        return "cuda" if current_platform.is_cuda_alike() else current_platform.device_name
+    from vllm_ascend.device.device_config import get_ascend_device_type
+
+    build = get_ascend_device_type().name
+    return next((name for name, chip in ASCEND.items() if chip.build == build), "npu")
 
 
 def _source() -> list[bytes]:

@@ -16,7 +16,7 @@ from vllm_ext_ascend.constants import METHOD
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.files.loading import RESTORE
 from vllm_ext_ascend.layers import linear, parameters
-from vllm_ext_ascend.layers.options import Options
+from vllm_ext_ascend.planning.options import Options
 from vllm_ext_ascend.weights.conversion import convert_into, scale_dtype
 from vllm_ext_ascend.weights.layout import Role, StoredModule
 from vllm_ext_ascend.weights.scheme import Scheme

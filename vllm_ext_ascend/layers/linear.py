@@ -13,8 +13,8 @@ from vllm_ext_ascend import kernels
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.files.loading import RESTORE
 from vllm_ext_ascend.layers import parameters
-from vllm_ext_ascend.layers.options import Options
 from vllm_ext_ascend.layers.report import report
+from vllm_ext_ascend.planning.options import Options
 from vllm_ext_ascend.weights.conversion import converted
 from vllm_ext_ascend.weights.layout import Layout, Role, StoredModule
 from vllm_ext_ascend.weights.weight import QuantizedWeight

@@ -8,18 +8,10 @@ from dataclasses import dataclass
 from vllm_ext_ascend.constants import GROUP_SIZE, METHOD
 from vllm_ext_ascend.corpora.corpus import Corpus
 from vllm_ext_ascend.errors import InputError
+from vllm_ext_ascend.planning.chips import CHIPS
 from vllm_ext_ascend.weights.scheme import GROUPS
 
 SCHEMES = ("w8a16", "w8a8", "w4a16", "w4a8", METHOD)
-# The schemes that are fast on each chip. A budget takes the first.
-FAST = {
-    "A2": ("w4a8", "w8a16", "w8a8"),
-    "A3": ("w4a8", "w8a16", "w8a8"),
-    "950": ("w4a16", "w4a8", "w8a16", "w8a8"),
-    "310P": ("w8a16",),
-    "cuda": ("w4a16", "w4a8", "w8a16", "w8a8"),
-    "cpu": ("w4a16", "w4a8", "w8a16", "w8a8", METHOD),
-}
 TURN_OFF, GIVE_TEXT = "pass --no-calibrate", "give text with --calibrate CORPUS"
 # How many tokens calibrate by default. Smoothing needs far fewer than GPTQ.
 CORPUS_TOKENS, OWN_TOKENS, SMOOTHING_TOKENS = 32768, 16384, 2048
@@ -39,10 +31,10 @@ class Recipe:
     def __post_init__(self) -> None:
         if self.scheme not in SCHEMES:
             raise InputError(f"--scheme {self.scheme} is unknown; use {', '.join(SCHEMES)}")
-        if self.chip and self.scheme not in FAST[self.chip]:
+        if self.chip and self.scheme not in CHIPS[self.chip].fast:
             raise InputError(
                 f"{self.scheme} is not fast on --chip {self.chip}; use --scheme "
-                f"{' or '.join(FAST[self.chip])}, or drop --chip"
+                f"{' or '.join(CHIPS[self.chip].fast)}, or drop --chip"
             )
         if self.max_size and self.scheme in ("w8a8", METHOD):
             raise InputError(
@@ -112,10 +104,3 @@ def byte_count(text: str) -> int:
     if (size := int(float(match[1]) * unit)) < 1:
         raise argparse.ArgumentTypeError(f"give a size above zero, not {text!r}")
     return size
-
-
-def chip_name(text: str) -> str:
-    spelt = re.sub(r"^(ascend|atlas)[ _-]*", "", text.strip().lower())
-    names = {name.lower(): name for name in FAST}
-    names |= {"910b": "A2", "910c": "A3", "a5": "950", "nvidia": "cuda", "gpu": "cuda"}
-    return names.get(re.sub(r"(?<=910b|310p)\d$", "", spelt), text)

@@ -5,13 +5,9 @@ from collections.abc import Iterator
 
 import torch
 
+from vllm_ext_ascend.planning.chips import ASCEND
+
 DEVICE_TYPE = "npu"
-_SOC_VERSIONS = {
-    "310P": range(200, 206),
-    "A2": range(220, 226),
-    "A3": range(250, 257),
-    "950": range(260, 261),
-}
 _ASSUMED: list[str] = []
 
 
@@ -31,10 +27,10 @@ def chip() -> str:
     import torch_npu
 
     version = torch_npu.npu.get_soc_version()
-    for name, versions in _SOC_VERSIONS.items():
-        if version in versions:
+    for name, known in ASCEND.items():
+        if version in known.soc_versions:
             return name
-    raise RuntimeError(f"SoC version {version} is none of {', '.join(_SOC_VERSIONS)}")
+    raise RuntimeError(f"SoC version {version} is none of {', '.join(ASCEND)}")
 
 
 def allow_nz(device: torch.device) -> None:
@@ -53,5 +49,5 @@ def turn_jit_off(device: torch.device) -> None:
     if device.type == DEVICE_TYPE:
         import torch_npu
 
-        if torch_npu.npu.get_soc_version() in _SOC_VERSIONS["310P"]:
+        if torch_npu.npu.get_soc_version() in ASCEND["310P"].soc_versions:
             torch_npu.npu.set_compile_mode(jit_compile=False)

@@ -16,12 +16,12 @@ import torch
 from packaging.version import Version
 
 from vllm_ext_ascend.kernels.base import HALVES, Kernel, Matmul, Operands
+from vllm_ext_ascend.planning.chips import FUSED_ROTATION
 from vllm_ext_ascend.weights.packing import words_of_codes
 from vllm_ext_ascend.weights.rotation import norm_of_rotation
 from vllm_ext_ascend.weights.scheme import GROUPS, Inputs, Scheme
 from vllm_ext_ascend.weights.weight import QuantizedWeight
 
-FUSED_ROTATION = 512  # The widest block that it rotates.
 OLDEST = "0.1.20"
 _TENSORS = ("weight", "weight_scale", "weight_scale_2")
 _LOCKS = 8  # For each multiprocessor.

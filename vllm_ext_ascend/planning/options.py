@@ -1,17 +1,19 @@
 """The scheme in which a layer is held: the checkpoint's, or another by a setting or the chip."""
 
+from __future__ import annotations
+
 import os
 from dataclasses import dataclass, replace
-
-import torch
+from typing import TYPE_CHECKING
 
 from vllm_ext_ascend.errors import InputError
-from vllm_ext_ascend.kernels.ascend.chips import chip
-from vllm_ext_ascend.kernels.base import HALVES
-from vllm_ext_ascend.kernels.cuda.humming import FUSED_ROTATION
+from vllm_ext_ascend.planning.chips import ASCEND, FUSED_ROTATION
 from vllm_ext_ascend.weights.fp8_int4 import INT4
 from vllm_ext_ascend.weights.layout import Layout
 from vllm_ext_ascend.weights.scheme import FP8, INT8, ROTATIONS, W4A8, W8A8, Inputs, Scheme, rotated
+
+if TYPE_CHECKING:
+    import torch
 
 VARIABLE = "EXT_ASCEND_INT8"
 _CHOICES = {"": (), "none": (), "fp8": (FP8,), "all": (FP8, INT4)}
@@ -22,13 +24,14 @@ _INT4_ROTATION = 256
 class Options:
     """Read once in the front end, so that all workers agree.
 
+    `chip` is a name in the table of chips, or torch's name for any other device.
     `fp8_int4` is the value of EXT_ASCEND_INT8 for such a checkpoint, and None for any other.
     `int8_on` are the chips on which the checkpoint itself asks for int8. A GPU's worker turns
     `rotates_experts` off for a layer that Humming cannot serve: vLLM's other kernels fuse an
     expert's two matmuls, so nothing could rotate the second's inputs.
     """
 
-    device: str
+    chip: str
     int8_weights: bool = False
     int4_experts: bool = False
     int8_activations: bool = False
@@ -38,13 +41,17 @@ class Options:
 
     @property
     def on_ascend(self) -> bool:
-        return self.device == "npu"
+        return self.chip in (*ASCEND, "npu")
+
+    @property
+    def device(self) -> str:
+        return "npu" if self.on_ascend else self.chip
 
     def linear(self, stored: Scheme | None, rows: int, columns: int, dtype: torch.dtype) -> Scheme:
         """`stored` is None for a dense layer. The sizes are those of one rank's share."""
         if stored and not self._converts(stored, dtype, experts=False):
             return self._as_stored(stored)
-        if self._chip() == "310P":
+        if self.chip == "310P":
             return INT8
         # Massive inputs reach an MLP's second matrix, which needs the widest block. Its extra step
         # costs least there too, since the compiler can fuse it with the activation.
@@ -78,14 +85,11 @@ class Options:
         allowed = self.int8_activations and stored.inputs is Inputs.FLOAT
         return replace(stored, inputs=Inputs.INT8_IF_FASTER) if allowed else stored
 
-    def _chip(self) -> str | None:
-        return chip() if self.on_ascend else None
-
     def _converts(self, stored: Scheme, dtype: torch.dtype, experts: bool) -> bool:
         if self.int8_weights:
             return True
         if self.fp8_int4:
-            if _CHOICES[self.fp8_int4] and (dtype not in HALVES or self._chip() == "310P"):
+            if _CHOICES[self.fp8_int4] and (dtype.itemsize != 2 or self.chip == "310P"):
                 raise InputError(
                     f"{VARIABLE} needs an Ascend A2, A3 or 950 and a 16-bit --dtype; unset it"
                 )
@@ -95,12 +99,12 @@ class Options:
             turned = stored.rotation and not self.rotates_experts
             unserved = stored.floating or turned or int8_zeros  # By vLLM's kernels.
             return experts and self.device == "cuda" and bool(unserved)
-        if self._chip() in self.int8_on and dtype in HALVES:
+        if self.chip in self.int8_on and dtype.itemsize == 2:
             return True
         if self.fp8_int4 is not None:  # Neither of its schemes has a fast kernel on A2 and A3.
-            return dtype in HALVES and self._chip() in ("A2", "A3")
+            return dtype.itemsize == 2 and self.chip in ("A2", "A3")
         # The one floating-point scheme that an NPU multiplies as it is stored.
-        return stored.floating and (experts or (self._chip(), stored) != ("950", FP8))
+        return stored.floating and (experts or (self.chip, stored) != ("950", FP8))
 
 
 def asked_int8(layout: Layout | None) -> tuple[str, ...]:

@@ -8,7 +8,7 @@ import argparse
 import itertools
 import os
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -22,6 +22,7 @@ from benchmarks.timing import default_device, describe, print_table, verdict
 from vllm_ext_ascend.draft.policy import Policy
 
 NONE, AUTO, LONGEST = "No drafts", "auto", 5
+UNPAUSED = "auto, with a drafter that never pauses"
 # A chat question, a code question, a Chinese one, and so on.
 MIXED = [question for three in zip(*QUESTIONS.values(), strict=True) for question in three]
 CHANGING = (1, 16, 1, 4)
@@ -59,12 +60,14 @@ class Rivals:
             **options,
         )
         self.drafts = self.drafting.llm_engine.engine_core.engine_core.ext_ascend_drafts
-        self.policy = self.drafts.policy
+        self.skipped = self.drafts.skipped
+        self.policies: dict[str | int, Policy] = defaultdict(lambda: Policy(LONGEST))
         for rival in (NONE, *range(LONGEST + 1)):  # Kernels tune themselves at their first use.
             self.seconds(rival, Turn(1, MIXED[:1]), 4)
 
     def seconds(self, rival: str | int, turn: Turn, tokens: int) -> float:
-        self.drafts.policy = Fixed(rival) if isinstance(rival, int) else self.policy
+        self.drafts.policy = Fixed(rival) if isinstance(rival, int) else self.policies[rival]
+        self.drafts.skipped = None if rival == UNPAUSED else self.skipped
         llm = self.plain if rival == NONE else self.drafting
         llm.llm_engine.engine_core.engine_core.scheduler.max_num_running_reqs = turn.clients
         system = {"role": "system", "content": "Be helpful."}
@@ -92,7 +95,7 @@ class Rivals:
         for tensor in (*drafter.model.layers.parameters(), *drafter.model.layers.buffers()):
             if tensor.element_size() == 1:
                 tensor.view(torch.int8).random_(-127, 128, generator=seeded)
-        self.policy = Policy(LONGEST)
+        self.policies.clear()
 
 
 def turns_of(*clients: int, each: int = 1) -> list[Turn]:
@@ -136,14 +139,27 @@ def measure(rivals: Rivals, tokens: int) -> Iterable[list[str]]:
     yield row("1 client, random drafter", speeds, 0.95)
 
 
+def measure_pausing(rivals: Rivals, tokens: int) -> Iterable[list[str]]:
+    for name, turns in {"16 clients": turns_of(16, 16), "1 client": turns_of(1, 1, 1)}.items():
+        rivals.race([AUTO, UNPAUSED], turns[:1], tokens)  # The first trials.
+        without, paused = rivals.race([UNPAUSED, AUTO], turns, tokens).values()
+        gain = paused / without
+        yield [name, f"{without:.1f}", f"{paused:.1f}", f"{gain:.2f}×", verdict(gain, 1.03)]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--target", choices=TARGETS, default="1.7B")
     parser.add_argument("--tokens", type=int, default=48, help="in each answer")
     parser.add_argument("--eager", action="store_true", help="compile neither engine")
+    parser.add_argument("--pausing", action="store_true", help="time only what pausing gains")
     arguments = parser.parse_args()
     rivals = Rivals(TARGETS[arguments.target], arguments.eager)
     print(f"Tokens a second. {describe(default_device())}\n")
+    if arguments.pausing:
+        header = ["Load", "Never pausing", "Pausing", "Gain", "Target"]
+        print_table(header, measure_pausing(rivals, arguments.tokens))
+        return
     header = ["Load", "Best fixed length", NONE, "At that length", AUTO]
     header += ["Against no drafts", "Target", "Against the best", "Target"]
     print_table(header, measure(rivals, arguments.tokens))

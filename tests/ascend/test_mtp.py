@@ -102,16 +102,23 @@ def test_identity_experts_through_mc2_and_all_to_all(checkpoint):
 
 
 def speculate_and_look(llm):
-    return speculate(llm), *llm.collective_rpc(checks.drafter_tensors)
+    seen = (llm.collective_rpc(look)[0] for look in (checks.drafter_tensors, checks.own_classes))
+    return speculate(llm), *seen
 
 
 @pytest.mark.parametrize("name", VARIANTS)
-def test_the_drafter_shares_its_tables(checkpoint, name):
+def test_the_drafter_shares_its_tables_and_has_the_npus_layers(checkpoint, name):
     folder = checkpoint(name, **VARIANTS[name])
-    outcome, tensors = run_engine(speculate_and_look, folder, on="A2", **OPTIONS)
+    outcome, tensors, classes = run_engine(speculate_and_look, folder, on="A2", **OPTIONS)
     assert_speculates(outcome, folder, "A2")
     tables = [key for key, (_, shape) in tensors.items() if shape == (320, 128)]
     assert tables == (["own_embedding.weight"] if name == "longcat" else [])
+    if name == "qwen3_next":
+        layers = {"NPURMSNorm", "Qwen3NextDecoderLayer"}
+        assert classes == [
+            layers | {"Qwen3NextForCausalLM", "Qwen3NextModel"},
+            layers | {"Qwen3NextMTP", "Qwen3NextMultiTokenPredictor"},
+        ]
 
 
 def shares_head(llm):

@@ -125,6 +125,14 @@ def drafter_tensors(worker):
     }
 
 
+def own_classes(worker):
+    """For `collective_rpc`: the plugin's classes in the target, and those in the drafter."""
+    return [
+        {type(m).__name__ for m in model.modules() if "vllm_ext_ascend" in type(m).__module__}
+        for model in (worker.get_model(), drafter_of(worker).model)
+    ]
+
+
 def assert_right_text(outcome, reference, prompts=PROMPTS):
     """Every logit is Transformers', and so is every token, but for a near-tie in BF16."""
     for prompt, tokens, logits in zip(prompts, outcome.tokens, outcome.logits, strict=True):

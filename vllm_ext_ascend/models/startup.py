@@ -3,12 +3,14 @@
 from pathlib import Path
 
 from vllm.config import VllmConfig
+from vllm.platforms import current_platform
 
 from vllm_ext_ascend.draft.spec import uses_mtp
 from vllm_ext_ascend.files.shards import FLOATS, Checkpoint
-from vllm_ext_ascend.models import loaders, norms
+from vllm_ext_ascend.models import loaders
 from vllm_ext_ascend.models.longcat import config as longcat_config
 from vllm_ext_ascend.models.mtp_tensors import inventory
+from vllm_ext_ascend.models.qwen3_next import NPU_LAYERS
 
 
 def prepare(config: VllmConfig) -> None:
@@ -16,10 +18,18 @@ def prepare(config: VllmConfig) -> None:
     longcat, mtp = architecture == "LongcatFlashForCausalLM", uses_mtp(config)
     if longcat:
         longcat_config.prepare(config)
-    if qwen3_next := architecture == "Qwen3NextForCausalLM":
-        norms.plan(config)
+    qwen3_next = architecture == "Qwen3NextForCausalLM"
+    if qwen3_next and current_platform.device_name == "npu" and _sees_every_write(config):
+        setattr(config.model_config.hf_config, NPU_LAYERS, True)
     if mtp and (longcat or qwen3_next):
         _check_mtp_tensors(config)
+
+
+def _sees_every_write(config: VllmConfig) -> bool:
+    """A folded norm must hear of each change to its weight."""
+    if config.model_config.enable_sleep_mode or config.weight_transfer_config:
+        return False
+    return all(map(loaders.builds_through_hook, (config.load_config, loaders.of_drafter(config))))
 
 
 def _check_mtp_tensors(config: VllmConfig) -> None:

@@ -226,7 +226,7 @@ FEATURES = [
         [
             Hook(
                 f"{_WORKERS[1]}.reload_weights",
-                "models.norms:fold_after_reload",
+                "models.qwen3_next.norm:fold_after_reload",
                 "A reload may write to a norm's weight directly, and leave its folded copy behind.",
             )
         ],

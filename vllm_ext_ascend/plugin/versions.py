@@ -71,6 +71,11 @@ def prefills_float16_delta_nets() -> bool:
     return not before("0.35")
 
 
+def has_custom_norm() -> bool:
+    """Whether vllm-ascend's Gemma norm adds a residual by an operator of its own, not CANN's."""
+    return before("0.35") and import_module("vllm_ascend.utils").enable_custom_op()
+
+
 def has_exllama() -> bool:
     """Whether vLLM is known to have this kernel, which takes int4 in groups of 16 in float16."""
     return before("0.31")

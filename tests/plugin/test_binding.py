@@ -8,7 +8,7 @@ import uuid
 import pytest
 
 from vllm_ext_ascend.errors import InputError
-from vllm_ext_ascend.plugin.binding import Feature, Hook, Registration
+from vllm_ext_ascend.plugin.binding import Feature, Hook, Registration, private
 
 PLAIN = "class Engine:\n    def step(self, batch, size=1):\n        return batch * size\n"
 
@@ -100,3 +100,33 @@ def test_nothing_is_registered_if_what_it_extends_is_gone(host):
         add.install()
     assert importlib.import_module(name).TABLE == {"kept": 1}
     assert "no longer has Motor" in add.problem()
+
+
+HIDDEN = """
+from os import sep as _separator
+
+class Engine:
+    _limit: int = 3
+
+    def __init__(self):
+        self._queue = []
+
+    def _drain(self):
+        return self._read_only
+"""
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "there"),
+    [
+        *((":Engine", name, True) for name in ("_limit", "_queue", "_drain")),
+        *((":Engine", name, False) for name in ("_separator", "_read_only", "_gone")),
+        ("", "_separator", True),
+        (":Motor", "_queue", False),
+    ],
+)
+def test_a_private_name_is_looked_for_in_the_source(host, owner, name, there):
+    module, _ = host(HIDDEN)
+    feature = Feature("Counting", private("wrappers", module + owner, name))
+    assert (feature.problem() is None) == there
+    assert module not in sys.modules

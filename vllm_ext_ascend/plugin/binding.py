@@ -81,6 +81,27 @@ class Registration(Binding):
 
 
 @dataclass(eq=False)
+class Private(Binding):
+    """`user`, a module of this package, reads or replaces a `name` that `target` defines."""
+
+    name: str
+    user: str
+
+    def install(self) -> None:
+        """There is nothing to bind."""
+
+    def problem(self) -> str | None:
+        return targets.gone(self.target) or targets.lacks(self.target, self.name)
+
+
+def private(
+    user: str, target: str, *names: str, when: Callable[[], bool] = lambda: True
+) -> list[Private]:
+    """Declare names that are no part of a class's or a module's interface. A lint asks for it."""
+    return [Private(target, name, user, when=when) for name in names]
+
+
+@dataclass(eq=False)
 class Hook(Binding):
     """Calls of `target` go through `wrapper`, which takes the original first.
 

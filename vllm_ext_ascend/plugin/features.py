@@ -12,7 +12,7 @@ from typing import Any
 from vllm_ext_ascend.constants import LOADER, METHOD
 from vllm_ext_ascend.models import CLASSES, wemm
 from vllm_ext_ascend.plugin import drafting, uses, v0_30, versions
-from vllm_ext_ascend.plugin.binding import Feature, Hook, Registration
+from vllm_ext_ascend.plugin.binding import Binding, Feature, Hook, Registration, private
 
 _CONFIG = "vllm.config.vllm:VllmConfig.try_verify_and_update_config"
 _LOADERS = "vllm.model_executor.model_loader"
@@ -21,6 +21,15 @@ _MODELS = "vllm.model_executor.models"
 _WORKERS = ("vllm.v1.worker.gpu_worker:Worker", "vllm_ascend.worker.worker:NPUWorker")
 _CPU_START = "vllm.v1.worker.cpu_worker:CPUWorker.init_device"
 _VENDORS_DETECTION = "vllm_ascend.quantization.utils:maybe_auto_detect_quantization"
+_VENDORS_MLA = "vllm_ascend.attention.mla_v1:AscendMLAImpl"
+_EXPERTS = "vllm.model_executor.layers.fused_moe.routed_experts:RoutedExperts"
+_DEEPSEEK = f"{_MODELS}.deepseek_v2"
+_SERVING = "vllm.entrypoints.serve.engine.serving:BaseServing"
+_TABLE = "vllm.model_executor.layers.vocab_parallel_embedding:VocabParallelEmbedding"
+_PROCESSOR = "vllm.model_executor.layers.logits_processor:LogitsProcessor"
+_POOLING = "vllm.entrypoints.pooling.base.io_processor:PoolingIOProcessor"
+_GDN = "vllm.v1.attention.backends.gdn_attn:GDNAttentionMetadataBuilder"
+_V2_RUNNER = "vllm.v1.worker.gpu.model_runner:GPUModelRunner"
 _SIDE_FILES = "With no index, it loads every safetensors file, even a head file."
 
 
@@ -32,6 +41,12 @@ def _model_class(architecture: str, *needs: str) -> Registration:
         lambda registry: registry.register_model(architecture, path),
         needs,
     )
+
+
+def _subclass(architecture: str, module: str, *replaced: str) -> list[Binding]:
+    """Ours runs the constructor of a class in vLLM's `module`, with some of its names replaced."""
+    user, home = f"models.{CLASSES[architecture].partition(':')[0]}", f"{_MODELS}.{module}"
+    return [_model_class(architecture, home), *private(user, home, *replaced)]
 
 
 def _has_our_drafter(config: Any) -> object:
@@ -58,6 +73,7 @@ _SETTINGS = [
         "plugin.lifecycle:read_settings",
         "The one step that every front end takes with a whole config, before any worker starts.",
     ),
+    *private("models.loaders", _LOADERS, "_LOAD_FORMAT_TO_MODEL_LOADER"),
 ]
 _LAYERS = [
     *_SETTINGS,
@@ -74,7 +90,7 @@ _HEAD_REQUESTS = [
         "Refuses a request for tokens that a head lacks.",
     ),
     Hook(
-        "vllm.entrypoints.serve.engine.serving:BaseServing._log_inputs",
+        f"{_SERVING}._log_inputs",
         "head.requests:before_reply",
         "The last step at which a streamed chat on a compact head can still get a 400.",
     ),
@@ -86,6 +102,8 @@ _HEAD_REQUESTS = [
         )
         for worker in _WORKERS
     ),
+    *private("head.beside", _V2_RUNNER, "execute_model", "sample"),
+    *v0_30.HEADS,
 ]
 
 COMPRESSED_WEIGHTS = Feature(
@@ -121,6 +139,12 @@ COMPRESSED_WEIGHTS = Feature(
             )
             for worker in _WORKERS
         ),
+        *private("layers.audit", f"{_MODELS}.llama:LlamaForCausalLM", "load_weights"),
+        *private("layers.experts.weights", _EXPERTS, "_map_global_expert_id_to_local_expert_id"),
+        *private("layers.experts.humming", _EXPERTS, "_expert_routing_tables"),
+        *private("layers.load_tracer", f"{_MODELS}.utils:WeightsMapper", "apply"),
+        *private("layers.methods", "vllm_ascend", "_310p"),
+        *private("kernels.cuda.vllm_kernel", "vllm", "_custom_ops"),
     ],
     lambda c: (
         uses.setting(c, "weights", "activations", "draft_weights")
@@ -155,11 +179,18 @@ DECISIONS = Feature(
                 ("async_llm:AsyncLLM", "note_async_call"),
             )
         ),
+        *private("decisions.reloads", "vllm.config.parallel:ParallelConfig", "_api_process_count"),
+        *private("decisions.serving", _SERVING, "_check_model", "_maybe_get_adapters"),
     ],
 )
 FEATURES = [
     Feature("The check of the plugin's features", _GATES, lambda _: True, optional=True),
     COMPRESSED_WEIGHTS,
+    Feature(
+        "Compressed latent attention on Ascend",
+        private("layers.model", _VENDORS_MLA, "enable_mlapo", "_fused_preprocess_type"),
+        lambda c: uses.device("npu") and uses.latent_attention(c) and COMPRESSED_WEIGHTS.used(c),
+    ),
     LAYERWISE_RELOAD,
     DECISIONS,
     Feature(
@@ -175,11 +206,21 @@ FEATURES = [
                     "Not every scheduler copies blocks.",
                 ),
             )
-        ],
+        ]
+        + private("decisions.tails", "vllm.v1.core.block_pool:BlockPool", "_insert_block_hash"),
         lambda _: uses.decision_routes(),
         optional=True,
     ),
-    Feature("A compact head", [*_LAYERS, *_HEAD_REQUESTS], uses.compact_head),
+    Feature(
+        "A compact head",
+        [
+            *_LAYERS,
+            *_HEAD_REQUESTS,
+            *private("head.install", f"{_MODELS}.llama:LlamaForCausalLM", "load_weights"),
+            *private("head.install", _TABLE, "weight_loader"),
+        ],
+        uses.compact_head,
+    ),
     Feature("Fitted heads", [*_SETTINGS, *_HEAD_REQUESTS], lambda c: uses.setting(c, "heads")),
     Feature(
         "A draft head",
@@ -191,6 +232,7 @@ FEATURES = [
                 "draft.install:after_loading",
                 "A drafter's head is settled only once the proposer has shared the target's.",
             ),
+            *private("draft.install", _PROCESSOR, "_apply_head"),
         ],
         lambda c: uses.setting(c, "draft_head", "draft_vocab"),
     ),
@@ -215,8 +257,14 @@ FEATURES = [
     Feature(
         "The plugin's Qwen3-Next",
         [
-            _model_class("Qwen3NextForCausalLM", f"{_MODELS}.qwen3_next"),
-            _model_class("Qwen3NextMTP", f"{_MODELS}.qwen3_next_mtp"),
+            *_subclass(
+                "Qwen3NextForCausalLM", "qwen3_next", "Qwen3NextModel", "Qwen3NextDecoderLayer"
+            ),
+            *_subclass(
+                "Qwen3NextMTP",
+                "qwen3_next_mtp",
+                *("Qwen3NextMultiTokenPredictor", "Qwen3NextDecoderLayer"),
+            ),
         ],
         lambda c: uses.architecture(c, "Qwen3NextForCausalLM"),
         optional=True,
@@ -238,8 +286,22 @@ FEATURES = [
         [
             *_SETTINGS,
             *v0_30.LONGCAT,
-            _model_class("LongcatFlashForCausalLM", f"{_MODELS}.longcat_flash"),
-            _model_class("LongCatFlashMTPModel", f"{_MODELS}.longcat_flash_mtp"),
+            *_subclass(
+                "LongcatFlashForCausalLM",
+                "longcat_flash",
+                *("FlashModel", "FlashDecoderLayer", "LongcatMoe"),
+            ),
+            *_subclass(
+                "LongCatFlashMTPModel",
+                "longcat_flash_mtp",
+                *("LongCatMultiTokenPredictorLayer", "ReplicatedLinear"),
+                *("VocabParallelEmbedding", "ParallelLMHead"),
+            ),
+            *private("models.longcat.moe", f"{_MODELS}.longcat_flash", "FusedMoEFactory"),
+            *private("models.longcat.model", _DEEPSEEK, "extract_layer_index"),
+            *private(
+                "models.longcat.mtp", _DEEPSEEK, "MultiHeadLatentAttentionWrapper", "DeepseekV2MLP"
+            ),
         ],
         lambda c: uses.architecture(c, "LongcatFlashForCausalLM"),
     ),
@@ -268,10 +330,16 @@ FEATURES = [
                 "Refuses options under which WeMM would give other vectors.",
             ),
             Hook(
-                "vllm.entrypoints.pooling.base.io_processor:PoolingIOProcessor.__init__",
+                f"{_POOLING}.__init__",
                 "models.wemm.startup:create_io_processor",
                 "A renderer sees neither a request's instruction nor an input's place in a batch.",
             ),
+            *private(
+                "models.wemm.batches",
+                _POOLING,
+                *("get_request_factory_online", "get_request_factory_offline", "render"),
+            ),
+            *private("models.wemm.renderer", "vllm.renderers.base:BaseRenderer", "_executor"),
         ],
         lambda c: wemm.is_wemm(vars(c.model_config.hf_config)),
     ),
@@ -305,7 +373,7 @@ FEATURES = [
         "The fix for a gated delta net's first state",
         [
             Hook(
-                "vllm.v1.attention.backends.gdn_attn:GDNAttentionMetadataBuilder.__init__",
+                f"{_GDN}.__init__",
                 "plugin.repairs.first_state:after_builder_init",
                 "A prompt of one token would continue from another request's recurrent state.",
                 when=lambda: versions.before("0.35"),
@@ -315,6 +383,7 @@ FEATURES = [
                 "plugin.repairs.first_state:unpad",
                 "With drafts, such a prompt is padded, and the state would take in the padding.",
             ),
+            *private("plugin.repairs.first_state", _GDN, "build"),
         ],
         uses.delta_net,
     ),
@@ -342,8 +411,11 @@ FEATURES = [
                 "plugin.repairs.amx:choose_latent_attention",
                 "With AMX, it would give nonsense in float16 and stop in float32.",
             ),
+            *private(
+                "plugin.repairs.rotary", "vllm.model_executor.custom_op:CustomOp", "_forward_method"
+            ),
         ],
-        lambda c: uses.device("cpu") and hasattr(c.model_config.hf_text_config, "kv_lora_rank"),
+        lambda c: uses.device("cpu") and uses.latent_attention(c),
     ),
     Feature(
         "The fix for W4A16 on AMX",

@@ -30,6 +30,25 @@ def gone(target: str) -> str | None:
     return None
 
 
+@functools.cache
+def lacks(target: str, name: str) -> str | None:
+    """Say so if a `module` or a `module:Class` that is not gone binds `name` in no way."""
+    module, _, owner = target.partition(":")
+    spec = _spec(module)
+    if not (spec and spec.origin and spec.origin.endswith(".py")) or exists(f"{module}.{name}"):
+        return None
+    scope = (node for node in _statements(spec.origin) if not owner or owner in _defined(node))
+    for node in (each for statement in scope for each in ast.walk(statement)):
+        match node:
+            case ast.alias() if name == (node.asname or node.name):
+                return None
+            case ast.Attribute(ctx=ast.Store()) if name == node.attr:
+                return None
+            case ast.stmt() if name in _defined(node):
+                return None
+    return f"{target} no longer has {name}"
+
+
 def _spec(module: str) -> machinery.ModuleSpec | None:
     if module in sys.modules:
         return sys.modules[module].__spec__

@@ -32,6 +32,10 @@ def delta_net(config: Any) -> bool:
     return hasattr(config.model_config.hf_text_config, "linear_num_value_heads")
 
 
+def latent_attention(config: Any) -> bool:
+    return hasattr(config.model_config.hf_text_config, "kv_lora_rank")
+
+
 def device(*types: str) -> bool:
     from vllm.platforms import current_platform
 

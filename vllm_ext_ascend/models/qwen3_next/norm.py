@@ -27,7 +27,8 @@ class NPURMSNorm(GemmaRMSNorm):
     @classmethod
     def replacing(cls, norm: GemmaRMSNorm) -> "NPURMSNorm":
         """The result also extends vllm-ascend's class for this chip, which its fusions ask for."""
-        return _extending(type(norm))(len(norm.weight), norm.variance_epsilon)
+        vendors: Any = type(norm)
+        return _extending(vendors)(len(norm.weight), norm.variance_epsilon)
 
     def fold(self) -> None:
         """It writes in place, since graphs hold the address."""

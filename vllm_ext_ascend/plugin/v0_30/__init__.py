@@ -7,9 +7,15 @@ import functools
 import os
 
 from vllm_ext_ascend.plugin import uses, versions
-from vllm_ext_ascend.plugin.binding import Feature, Hook
+from vllm_ext_ascend.plugin.binding import Feature, Hook, private
 
 _OldHook = functools.partial(Hook, when=lambda: versions.before("0.34"))
+_old_names = functools.partial(private, when=lambda: versions.before("0.34"))
+_short_steps = functools.partial(_old_names, "plugin.v0_30.short_steps")
+_V1_RUNNER = "vllm.v1.worker.gpu_model_runner:GPUModelRunner"
+_GDN = "vllm.v1.attention.backends.gdn_attn:GDNAttentionMetadataBuilder"
+_PROPOSER = "vllm.v1.spec_decode.llm_base_proposer:SpecDecodeBaseProposer"
+_VENDORS_PROPOSER = "vllm_ascend.spec_decode.llm_base_proposer:AscendSpecDecodeBaseProposer"
 _V2_SAMPLER = "vllm.v1.worker.gpu.spec_decode.rejection_sampler:RejectionSampler"
 
 
@@ -46,24 +52,26 @@ DECISIONS = [
         "plugin.v0_30.sampler:note_requests",
         "The last hook needs to know whose rows it has.",
     ),
+    *_old_names("plugin.v0_30.sampler", _V2_SAMPLER.partition(":")[0], "compute_topk_scores"),
 ]
+HEADS = _old_names("head.beside", _V1_RUNNER, "execute_model", "sample_tokens")
 DRAFT_HEAD = [
     _OldHook(
         f"{proposer}.load_model",
         "draft.install:after_loading",
         "The V1 runner's proposers, which also share the target's head as they load.",
     )
-    for proposer in (
-        "vllm.v1.spec_decode.llm_base_proposer:SpecDecodeBaseProposer",
-        "vllm_ascend.spec_decode.llm_base_proposer:AscendSpecDecodeBaseProposer",
-    )
+    for proposer in (_PROPOSER, _VENDORS_PROPOSER)
 ]
 DRAFT_LENGTH = [
     _OldHook(
         "vllm.config.vllm:VllmConfig._get_v2_model_runner_unsupported_features",
         "plugin.v0_30.proposer:keep_off_v2",
         "The V2 runner always makes all its drafts, so the V1 runner has to serve.",
-    )
+    ),
+    *_old_names("plugin.drafting.pausing", _V1_RUNNER, "execute_model"),
+    *_old_names("plugin.v0_30.proposer", _PROPOSER, "propose", "_last_draft_probs"),
+    *_old_names("plugin.v0_30.proposer", _VENDORS_PROPOSER, "_propose", "_seq_lens_cpu"),
 ]
 LONGCAT = [
     Hook(
@@ -95,12 +103,12 @@ FEATURES = [
         "The fix for drafts on a gated delta net",
         [
             _OldHook(
-                "vllm.v1.attention.backends.gdn_attn:GDNAttentionMetadataBuilder.__init__",
+                f"{_GDN}.__init__",
                 "plugin.v0_30.short_steps:after_builder_init",
                 "A step with fewer drafts than usual would continue from the wrong state.",
             ),
             _OldHook(
-                "vllm.v1.worker.gpu_model_runner:GPUModelRunner.__init__",
+                f"{_V1_RUNNER}.__init__",
                 "plugin.v0_30.short_steps:after_runner_init",
                 "It hides the accepted tokens from a step with no drafts, or after a pause.",
             ),
@@ -108,6 +116,14 @@ FEATURES = [
                 "vllm._custom_ops:causal_conv1d_update_cpu",
                 "plugin.v0_30.short_steps:convolve",
                 "With AMX, such a step would leave the convolution's state in the wrong place.",
+            ),
+            *_short_steps(_GDN, "build"),
+            *_short_steps(
+                _V1_RUNNER, "_update_states", "_prepare_inputs", "_build_attention_metadata"
+            ),
+            *_short_steps("vllm_ascend.ops.gdn:AscendGatedDeltaNetAttention", "_forward_core"),
+            *_short_steps(
+                "vllm_ascend.worker.model_runner_v1:NPUModelRunner", "_sync_num_accepted_tokens"
             ),
         ],
         lambda c: uses.delta_net(c) and c.speculative_config,

@@ -11,6 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from vllm_ext_ascend.corpora.corpus import Corpus
 from vllm_ext_ascend.corpora.records import File, read_list
 from vllm_ext_ascend.errors import InputError
 
@@ -89,14 +90,32 @@ def test_tsv_with_quoting(save, caplog, columns):
     assert not caplog.text
 
 
-@pytest.mark.parametrize(
-    ("mark", "count", "said"), [("\t", 6, "separate rows"), (",", 2, "one row")]
-)
-def test_a_doubtful_quote_is_named_once(save, caplog, mark, count, said):
-    content = "text,label\n" + '"a,x\nb,y\nc",z\n' * 2
-    assert len(read(save(content.replace(",", mark), "a.csv"))) == count
+DOUBTFUL = "text,label\n" + '"a,x\nb,y\nc",z\n' * 2
+
+
+def test_a_doubtful_quote_in_tsv_is_named_once(save, caplog):
+    assert len(read(save(DOUBTFUL.replace(",", "\t"), "a.csv"))) == 6
     (message,) = caplog.messages
-    assert f"line 2, opens a quote of 3 lines, read as {said}" in message
+    assert "line 2, opens a quote of 3 lines, read as separate rows" in message
+
+
+def test_a_doubtful_quote_in_csv_is_refused(save):
+    with pytest.raises(InputError, match=r"line 2, has a stray quote \(it would join 3 rows"):
+        read(save(DOUBTFUL, "a.csv"))
+
+
+@pytest.mark.parametrize("text", ["Well, hello\nSo, it came\nThanks", "Well, x\nThanks"])
+def test_lines_of_prose_are_one_cell(save, caplog, text):
+    assert read(save(f'text,label\n"{text}",x\n', "a.csv")) == [{"text": text, "label": "x"}]
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("before", [0, 3])
+def test_a_stray_quote_late_in_a_table_that_is_sorted_by_label(save, before):
+    rows = [f"text {n},class {n // 100}\n" for n in range(9000 + before)]
+    rows += ['"Great,class 90\n', 'only 12",class 90\n']
+    with pytest.raises(InputError, match=f"line {9002 + before}, has a stray quote"):
+        read(save("".join(["text,label\n", *rows]), "a.csv"))
 
 
 def test_parquet(tmp_path):
@@ -226,7 +245,7 @@ def test_a_table_with_no_header_loses_no_row(save, content):
 
 
 @pytest.mark.parametrize("between", [[], [("fine", "good")], [("so, so", "bad")]], ids=len)
-@pytest.mark.parametrize("layout", ["{},{}\n", "{1};{0}\n"])
+@pytest.mark.parametrize("layout", ["{},{}\n", "{1};{0}\n", "{}, {}\n"])
 @pytest.mark.parametrize("late", [0, 60])
 def test_stray_quotes_join_no_labelled_rows(save, layout, between, late):
     usual = [("nice", "good"), ("poor", "bad")]
@@ -249,3 +268,30 @@ def test_what_csv_writes_is_read_back(tmp_path_factory, texts):
 def test_a_long_preamble_is_left_out_if_it_is_set_apart(save):
     preamble = "".join(f"{key},{n}\n" for n, key in enumerate("abcde"))
     assert read(save(f"{preamble}\n{CSV}", "a.csv")) == ROWS
+
+
+@pytest.mark.parametrize("first", range(len(KINDS) - 2))
+@pytest.mark.parametrize("layout", ["{1}\t{0}, then\n", "{1},{0}\n", "{1};{0}\n\n"])
+def test_a_table_with_no_header_is_refused_until_its_columns_are_named(save, layout, first):
+    rows = list(zip(SENTENCES, KINDS, strict=True))[first:]
+    path = save("".join(layout.format(*row) for row in rows), "a.csv")
+    with pytest.raises(InputError, match=r"no header.* column_1, column_2"):
+        list(Corpus([path]))
+    texts = [text + ", then" * ("then" in layout) for text, _ in rows]
+    assert list(Corpus([path], ["column_2"])) == texts
+
+
+def test_numbered_columns_may_be_a_header(save):
+    path = save("Column 1,Column 2\nx,a\n", "a.csv")
+    assert list(Corpus([path], ["column_2"])) == ["a"]
+
+
+@pytest.mark.parametrize("text", ["Well, thanks", "Well, label", "a|b; c", '"Hello," she said'])
+def test_a_single_column_keeps_its_text(save, text):
+    assert read(save(f"text\n{text}\nb\n", "a.csv")) == [{"text": text}, {"text": "b"}]
+
+
+def test_a_comma_in_a_row_of_tsv_does_not_make_it_the_header(save):
+    path = save("sentence\ttype\nYes\tstatement\nWell,\tquestion\n", "a.tsv")
+    records = File(path).records(["text", "question"])
+    assert [record.fields["sentence"] for record in records] == ["Yes", "Well,"]

@@ -20,7 +20,6 @@ from vllm_ext_ascend.errors import InputError
 _PASSAGE = 1000  # Characters.
 # A folder of data also holds these, about the data.
 _ABOUT = re.compile(r"(readme|license)(\.(md|txt))?|(dataset_(infos?|dict)|state)\.json", re.I)
-_FIX = "name the one that holds the text with --column"
 
 
 @dataclass(eq=False)
@@ -91,7 +90,7 @@ class CorpusFile:
             return list(record.fields)
         if self._used and record.fields.keys() <= self._unused.keys():  # Its text is absent.
             return []
-        raise InputError(f"{record.place}, has {record.columns()}; {_FIX}")
+        raise record.lacks_columns("; name the one that holds the text with --column")
 
     def _text(self, record: Record, name: str) -> str:
         value = record.fields[name]

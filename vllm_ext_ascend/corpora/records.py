@@ -28,17 +28,20 @@ VALUE = "value"  # The column of a JSON value that is not an object.
 class Record:
     place: str  # Such as "train.csv, line 3", for messages.
     fields: dict[str, Any]  # By `column_name`. CSV gives strings, and "" for an empty cell.
+    in_csv: bool = False
 
     def column(self, names: Sequence[str], fix: str) -> str:
         """Return the first of `names` that the record has."""
         for name in map(column_name, names):
             if name in self.fields:
                 return name
-        raise InputError(f"{self.place}, has {self.columns()}, but no {' or '.join(names)}; {fix}")
+        raise self.lacks_columns(f", but no {' or '.join(names)}; {fix}")
 
-    def columns(self) -> str:
-        names = [name[:40] for name in itertools.islice(self.fields, 12)]
-        return f"the columns {', '.join(names)}" if names else "no columns"
+    def lacks_columns(self, cause: str) -> InputError:
+        names = ", ".join(name[:40] for name in itertools.islice(self.fields, 12))
+        hint = f". If the table has no header, {tables.NO_HEADER}" if self.in_csv else ""
+        held = f"the columns {names}" if names else "no columns"
+        return InputError(f"{self.place}, has {held}{cause}{hint}")
 
 
 class File:
@@ -74,7 +77,8 @@ class File:
             rows = tables.read_rows(self.path, self.lines, known)
         for place, row in rows:
             fields = row if isinstance(row, dict) else {VALUE: row}
-            yield Record(place, {column_name(name): value for name, value in fields.items()})
+            named = {column_name(name): value for name, value in fields.items()}
+            yield Record(place, named, self.format in ("CSV", "text"))
 
 
 def read_list(path: Path, names: Sequence[str], encoding: str | None = None) -> list[str]:

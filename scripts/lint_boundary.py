@@ -54,9 +54,9 @@ def faults(sources: Mapping[str, str], declared: Mapping[str, set[str]]) -> Iter
     trees = {module: ast.parse(source) for module, source in sources.items()}
     own = {name for tree in trees.values() for name in _defined(tree)} | _OF_TORCH_OR_PYTHON
     for module, tree in trees.items():
-        allowed = declared.get(module, set())
+        allowed, local = declared.get(module, set()), set(_defined(tree))
         for node in () if _EXEMPT.fullmatch(module) else ast.walk(tree):
-            for name in sorted(_used(node, own, set(_defined(tree))) - allowed):
+            for name in sorted(_used(node, own, local) - allowed):
                 yield f"{module}, line {node.lineno}, uses {name}, which no feature declares"  # type: ignore[attr-defined]
     for module, names in declared.items():
         for name in sorted(names):

@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from tests.support import host, models
+from tests.support import host, kinds, models
 from tests.support.ascend import ALIASING_IS_AN_ERROR
 from tests.support.host.install import install
 
@@ -31,6 +31,7 @@ def pytest_configure():
     os.environ[ALIASING_IS_AN_ERROR] = "0" if has_npu() else "1"
 
 
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
 def pytest_collection_modifyitems(items):
     needs = {
         "cuda": ("NVIDIA GPU", torch.cuda.is_available()),
@@ -38,6 +39,8 @@ def pytest_collection_modifyitems(items):
         "v0_30": ("vLLM 0.30", any(v.version.startswith("0.30.") for v in host.vllm_builds())),
     }
     for item in items:
+        if not item.get_closest_marker("engine"):
+            item.add_marker("engine" if kinds.starts_vllm(item) else "unit")
         for marker, (name, present) in needs.items():
             if item.get_closest_marker(marker) and not present:
                 item.add_marker(pytest.mark.skip(reason=f"no {name} here"))

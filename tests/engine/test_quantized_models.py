@@ -1,6 +1,8 @@
 """fp8_int4 through the engine, against Transformers on the decoded weights."""
 
+import collections
 import math
+import re
 import shutil
 
 import pytest
@@ -23,6 +25,19 @@ def assert_right(logits, folder, dtype="float32"):
     torch.testing.assert_close(logits, expected, atol=TOLERANCE[dtype], rtol=0)
 
 
+def bytes_of_codes(stored):
+    """vLLM joins these projections and pads a table to 64 rows. A kernel pads to whole strips."""
+    strip = 64 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 16
+    rows = collections.Counter()
+    for name, tensor in stored.items():
+        if tensor.element_size() == 1:
+            layer = re.sub(r"\b([qkv]|gate|up|q_a|kv_a)_proj(_with_mqa)?\b", "joined", name)
+            step = 16 if tensor.is_floating_point() else 8  # The bytes of 16 columns.
+            rows[layer, math.ceil(tensor.shape[1] / step) * step] += len(tensor)
+    units = {key: 64 if count == models.VOCAB else strip for key, count in rows.items()}
+    return sum(math.ceil(count / units[key]) * units[key] * key[1] for key, count in rows.items())
+
+
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [
@@ -40,11 +55,8 @@ def test_logits_are_right_and_weights_stay_compressed(tiny, name, dtype):
     folder = tiny(name, quantized=True)
     logits, (tensors,) = run_engine(logits_and_tensors, folder, dtype=dtype)
     assert_right(logits, folder, dtype)
-    stored = oracle.stored_tensors(folder)
-    codes = sum(tensor.numel() for tensor in stored.values() if tensor.element_size() == 1)
     held = sum(math.prod(shape) for kind, shape in tensors.values() if kind == "torch.uint8")
-    padding = (320 - models.VOCAB) * 128
-    assert codes + padding <= held < 1.05 * codes  # Rows are filled up to whole strips.
+    assert held == bytes_of_codes(oracle.stored_tensors(folder))
     compressed = {key.rpartition(".")[0] for key in tensors if key.endswith("weight_scale")}
     for key, (kind, shape) in tensors.items():
         if key.rpartition(".")[0] in compressed and len(shape) > 1:

@@ -1,6 +1,6 @@
 """Serve each family in each format against its decoded twin, and write docs/families.md's table.
 
-Given some families' names, it runs those and rewrites only their rows.
+Given some families' names, it runs those and writes nothing.
 """
 
 import contextlib
@@ -13,6 +13,7 @@ import os
 import sys
 import tempfile
 import traceback
+from collections import defaultdict
 from pathlib import Path
 
 import torch
@@ -29,7 +30,7 @@ WRITERS = {"`quantize`": checkpoints.ours, "GPTQ": checkpoints.gptq, "AWQ": chec
 COLUMNS = (*WRITERS, INT8)
 # For the norm of the logits' error, over the norm of the logits.
 TOLERANCES = {"float32": 0.002, "bfloat16": 0.05, INT8: 0.1}
-_HEADER = f"| Family | {' | '.join(COLUMNS)} |\n{'|---' * (1 + len(COLUMNS))}|\n"
+_HEADING = "### Results\n"
 _PROMPT = PROMPTS[1:2]
 _SMALL = {"max_model_len": 32, "max_num_batched_tokens": 32, "kv_cache_memory_bytes": 2**24}
 
@@ -114,31 +115,30 @@ def _error(got, expected):
     return ((got - expected).norm() / expected.norm()).item()
 
 
-def table():
-    """Return the manual's verdicts, by family and column."""
-    rows = PAGE.read_text().partition(_HEADER)[2].splitlines()
-    cells = (row.strip("| ").split(" | ") for row in rows)
-    return {name.replace("`", ""): dict(zip(COLUMNS, rest, strict=True)) for name, *rest in cells}
-
-
-def _write(found):
-    rows = []
-    for name in sorted(found.keys() & catalog.FAMILIES.keys()):
+def results(found):
+    """Return the manual's section, in which families with the same verdicts share a row."""
+    alike = defaultdict(list)
+    for name, row in sorted(found.items()):
         model_type, space, variant = name.partition(" ")
-        rows.append(f"| `{model_type}`{space}{variant} | {' | '.join(found[name].values())} |\n")
-    PAGE.write_text(PAGE.read_text().partition(_HEADER)[0] + _HEADER + "".join(rows))
+        # Stock's own error is no concern of the manual's.
+        cells = ("unproven" if cell.startswith("unproven") else cell for cell in row.values())
+        alike[" | ".join(cells)].append(f"`{model_type}`{space}{variant}")
+    rows = (f"| {', '.join(names)} | {cells} |\n" for cells, names in alike.items())
+    header = f"| Families | {' | '.join(COLUMNS)} |\n{'|---' * (1 + len(COLUMNS))}|\n"
+    return f"{_HEADING}\n{header}{''.join(rows)}"
 
 
 def main(names):
-    wrong = False
+    found, wrong = {}, False
     for name in names or sorted(catalog.FAMILIES):
         with contextlib.redirect_stdout(io.StringIO()) as log:
-            row = verdicts(name)
+            row = found[name] = verdicts(name)
         if any(verdict.startswith(WRONG) for verdict in row.values()):
             wrong = True
             print(log.getvalue(), file=sys.stderr)
         print(f"{name}: {'; '.join(row.values())}", flush=True)
-        _write(table() | {name: row})
+    if not names:
+        PAGE.write_text(PAGE.read_text().partition(_HEADING)[0] + results(found))
     return wrong
 
 

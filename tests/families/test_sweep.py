@@ -2,7 +2,9 @@
 
 import pytest
 
-from tests.families import calibration, catalog, sweep
+from tests.families import calibration, checkpoints, sweep
+from tests.support import models
+from tests.support.engine import in_process
 
 OURS, GPTQ, AWQ, INT8 = sweep.COLUMNS
 # Each family with its columns, and lines that the log must have.
@@ -30,7 +32,22 @@ def test_a_family_gains_from_calibration(name):
     assert calibration.verdict(name) == calibration.GAINS
 
 
-def test_the_manual_has_every_family_and_no_wrong_answer():
-    table = sweep.table()
-    assert table.keys() == catalog.FAMILIES.keys()
-    assert [name for name, row in table.items() if sweep.WRONG in str(row)] == []
+def with_swapped_projections(dense, folder):
+    """The twin stays right, so only the logits can tell."""
+    checkpoints.gptq(dense, folder)
+
+    def swap(tensors):
+        for name in [name for name in tensors if "gate_proj" in name]:
+            other = name.replace("gate_proj", "up_proj")
+            tensors[name], tensors[other] = tensors[other], tensors[name]
+
+    models.edit_tensors(folder, swap)
+
+
+def verdict_on_swapped_projections():
+    sweep.WRITERS[GPTQ] = with_swapped_projections
+    return sweep._verdicts("llama", [GPTQ])[GPTQ]
+
+
+def test_the_sweep_tells_a_wrong_answer():
+    assert in_process(verdict_on_swapped_projections).startswith(f"{sweep.WRONG}: off by")

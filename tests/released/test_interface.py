@@ -2,7 +2,7 @@
 
 import inspect
 import json
-import re
+import subprocess
 from importlib import metadata
 from pathlib import Path
 
@@ -108,17 +108,24 @@ def test_entry_points(name):
     assert hasattr(endpoint.load(), "attach_router")
 
 
-def test_make_targets():
-    targets = re.findall(r"^([a-z-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
-    released = [
-        "setup",
-        "demo",
-        "test",
-        "test-install",
-        "test-next",
-        "lint",
-        "bench",
-        "chart",
-        "lock",
-    ]
-    assert set(released) <= set(targets)
+@pytest.mark.parametrize(
+    ("target", "command"),
+    {
+        "setup": "scripts/setup_env.py .venv",
+        "demo": "-m examples.demo",
+        "test": ".venv/bin/pytest",
+        "test-install": "pytest tests/install",
+        "test-next": ".venv-next/bin/pytest",
+        "lint": "ruff check",
+        "bench": "-m benchmarks",
+        "chart": "-m benchmarks.chart",
+        "lock": "pip compile",
+    }.items(),
+)
+def test_make_would_run_each_target(tmp_path, target, command):
+    """From a fresh clone, where a missing prerequisite stops make. Nothing is run."""
+    for name in ("Makefile", "setup.py", "scripts", "requirements"):
+        (tmp_path / name).symlink_to(ROOT / name)
+    assert command in subprocess.check_output(
+        ["make", "--dry-run", target], cwd=tmp_path, text=True
+    )

@@ -14,6 +14,7 @@ from vllm_ext_ascend.diagnostics.privacy import anonymous, without_identities
 COMMAND = [Path(sys.executable).with_name("vllm-ext-ascend"), "report"]
 
 
+@pytest.mark.engine
 def test_a_healthy_machine(tmp_path):
     done = subprocess.run(COMMAND, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout

@@ -112,7 +112,7 @@ def distance(one, other):
         ("cpu", "eagle3", {"dtype": "float32"}),
         ("A2", "llama", {"dtype": "float16", "async_scheduling": False}),
         ("A2", "attentive_eagle", {"dtype": "float16", "graphs": True}),
-        ("A2", "attentive_deepseek_v3", {"tensor_parallel_size": 2}),
+        ("A2", "attentive_deepseek_v3", {"tensor_parallel_size": 2, "dtype": "float16"}),
     ],
 )
 def test_after_a_pause_the_drafts_are_what_they_would_have_been(pair, on, name, options):

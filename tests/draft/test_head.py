@@ -80,7 +80,7 @@ def test_on_ascend(pair, vocabulary):
 
 
 def test_on_ascend_in_graphs(pair, vocabulary):
-    options = {"on": "A2", "graphs": True, "max_num_seqs": 2}
+    options = {"on": "A2", "graphs": True, "max_num_seqs": 2, "max_num_batched_tokens": 192}
     drafted = check(pair("eagle"), vocabulary, KEPT, **options)
     assert drafted.decoded.activity["replays"]
     assert not drafted.decoded.activity["waits"]

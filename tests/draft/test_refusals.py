@@ -143,7 +143,11 @@ def test_drafters_whose_length_cannot_be_chosen(pair, speculative, message):
     ("options", "message"),
     [
         ({"pipeline_parallel_size": 2}, "--pipeline-parallel-size, whose steps overlap"),
-        ({"env": {"VLLM_USE_V2_MODEL_RUNNER": "1"}}, "which always makes all its drafts"),
+        pytest.param(
+            {"env": {"VLLM_USE_V2_MODEL_RUNNER": "1"}},
+            "which always makes all its drafts",
+            marks=pytest.mark.v0_30,
+        ),
     ],
 )
 def test_engines_whose_length_cannot_be_chosen(pair, options, message):

@@ -60,7 +60,10 @@ def decode_a_cached_prompt(llm):
     return batches, counts["vllm:prefix_cache_hits"] / block
 
 
-@pytest.mark.parametrize("on", engines("A2", "cuda", "npu"))
+# vLLM 0.35 asserts here that a tensor is on a device, and the double's are on the host.
+@pytest.mark.parametrize(
+    "on", [pytest.param("A2", marks=pytest.mark.v0_30), *engines("cuda", "npu")]
+)
 def test_with_prefix_caching(pair, on):
     model = pair("erring_qwen3_next")
     limit = 1024 if on == "cuda" else 268  # It holds two blocks, which are larger on a GPU.

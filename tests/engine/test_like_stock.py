@@ -124,7 +124,13 @@ TABLE = {
 }
 
 
-@pytest.mark.parametrize(("on", "make", "options"), TABLE.values(), ids=TABLE)
+MARKS = {"compressed-tensors": pytest.mark.v0_30}  # Stock's kernel for it has no stand-in.
+
+
+@pytest.mark.parametrize(
+    ("on", "make", "options"),
+    [pytest.param(*row, id=name, marks=MARKS.get(name, ())) for name, row in TABLE.items()],
+)
 def test_same_answers(tmp_path, on, make, options):
     make(tmp_path / "model")
     ours, stock = (

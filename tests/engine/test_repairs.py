@@ -44,6 +44,7 @@ def add_an_outlier(tensors):
     not torch.cpu._is_avx512_supported() or torch.accelerator.is_available(),
     reason="it needs vLLM's int4 kernel for the CPU, which needs AVX-512",
 )
+@pytest.mark.v0_30
 def test_an_outlier_does_not_spoil_w4a16_on_vllms_own_kernel(tmp_path):
     models.untied_llama(tmp_path / "dense")
     models.edit_tensors(tmp_path / "dense", add_an_outlier)

@@ -1,6 +1,7 @@
 """`fp8_int4` checkpoints in Transformers: right with the plugin imported, and refused without."""
 
 import copy
+import os
 import shutil
 import subprocess
 import sys
@@ -10,7 +11,7 @@ import torch
 import transformers
 
 from tests.released import RELEASED
-from tests.support import models, oracle
+from tests.support import host, models, oracle
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.quantizer.convert import quantize
 
@@ -95,4 +96,5 @@ def test_without_the_plugin_nothing_loads(tmp_path):
     quantize(str(RELEASED / "dense"), folders[0])
     quantize(str(RELEASED / "dense"), folders[1], keep=["gate_proj", "up_proj"])
     assert_right(load(folders[1]), folders[1])
-    subprocess.run([sys.executable, "-c", WITHOUT_THEN_WITH, *folders], check=True)
+    env = os.environ | {"PYTHONPATH": str(host.ROOT)}  # The host's double would import the plugin.
+    subprocess.run([sys.executable, "-c", WITHOUT_THEN_WITH, *folders], check=True, env=env)

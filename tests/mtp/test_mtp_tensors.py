@@ -85,6 +85,7 @@ def fp8_copy(copy_of, name, chosen, ignored=()):
     ],
     ids=["all", "eh_proj ignored", "disable_quant_module", "fc ignored"],
 )
+@pytest.mark.v0_30
 def test_block_fp8(copy_of, name, chosen, ignored, disabled, fp8_layers):
     folder = fp8_copy(copy_of, name, chosen, ignored)
     models.edit_config(folder, disable_quant_module=disabled)
@@ -97,6 +98,7 @@ def test_block_fp8(copy_of, name, chosen, ignored, disabled, fp8_layers):
     assert dtypes.count("torch.float8_e4m3fn") == fp8_layers
 
 
+@pytest.mark.v0_30
 def test_an_int8_drafter_beside_a_model_on_vllms_own_fp8(copy_of):
     ignored = ["mtp.fc", "model.layers.0.linear_attn.in_proj_ba"]
     folder = fp8_copy(copy_of, "qwen3_next", "_proj(?!_ba)", ignored)
@@ -117,6 +119,7 @@ def test_an_int8_drafter_beside_a_model_on_vllms_own_fp8(copy_of):
         ("_proj", [f"{LAYER}.eh_proj"], "eh_proj.weight_scale_inv .* is surplus or misshapen"),
     ],
 )
+@pytest.mark.v0_30
 def test_block_fp8_that_its_config_misdescribes(copy_of, chosen, ignored, message):
     folder = fp8_copy(copy_of, "longcat", chosen, ignored)
     with pytest.raises(EngineError, match=message):

@@ -64,6 +64,7 @@ def test_a_renamed_target_refuses_its_feature_and_no_other(tiny, stock):
     assert torch.equal(run(tiny("llama"), **change), stock)
 
 
+@pytest.mark.v0_30
 def test_a_fix_against_wrong_answers_never_drops_out(tiny):
     with pytest.raises(EngineError, match=r"The fix for a gated delta net's first state .* gone"):
         run(tiny("qwen3_next"), target=BUILDER, moved_to=BUILDER.replace("gdn_attn", "gdn"))

@@ -10,6 +10,7 @@ import torch
 import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
+from triton.language.extra import libdevice
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
@@ -36,6 +37,7 @@ def interpreted():
         mock.patch.multiple(triton.JITFunction, run=run, __call__=call),
         mock.patch.object(interpreter, "_patch_lang", lambda _: patch_language()),
         mock.patch.multiple(InterpreterBuilder, create=True, **_for_bfloat16()),
+        mock.patch.object(libdevice, "log1p", lambda x: tl.log(1 + x)),  # It has no body here.
         contextlib.ExitStack() as undo,
     ):
         yield

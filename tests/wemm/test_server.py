@@ -67,6 +67,7 @@ def test_text_batch(client, expected):
     )
 
 
+@pytest.mark.v0_30  # Later releases take media_io_kwargs only from the server's own options.
 def test_media_and_mixtures(client, expected):
     timing = {"media_io_kwargs": {"video": {"fps": 2.0}}}
     replies = [
@@ -108,6 +109,7 @@ def test_truncation_cuts_only_the_text(client, published, side, kept):
         wemm.assert_close(vectors(reply), expected)
 
 
+@pytest.mark.v0_30  # The host's double saves no state within so long a prompt.
 def test_truncation_to_the_context(client):
     options = {"truncate_prompt_tokens": -1}
     reply = client.embeddings.create(model="wemm", input=LONG * 200, extra_body=options)

@@ -51,3 +51,15 @@ def cpu_fused_moe(out, x, up, down, up_bias, down_bias, shares, ids, unweighted,
         result = _gated(x[token] @ up[expert].T).float() @ down[expert].float().T
         total.index_add_(0, token, result * shares[token, pick, None])
     out.copy_(total)
+
+
+@operator("(Tensor! logits, Tensor? k, Tensor? p) -> ()")
+def cpu_topk_topp_exact(logits, k, p):
+    assert logits.dtype == torch.float32
+    ranked, order = logits.sort(descending=True)
+    if k is not None:
+        ranked = ranked.masked_fill(ranked < ranked.gather(1, k.long()[:, None] - 1), -torch.inf)
+    if p is not None:
+        shares = ranked.softmax(-1)
+        ranked = ranked.masked_fill(shares.cumsum(-1) - shares >= p[:, None], -torch.inf)
+    logits.scatter_(1, order, ranked)

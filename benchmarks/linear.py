@@ -1,6 +1,7 @@
 """Quantized matmuls against dense ones, with weights that come from memory, not from cache."""
 
 import functools
+import mmap
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -71,6 +72,16 @@ class Dense:
         return {n: work for n, work in works.items() if not only_fastest or n == self._fastest}
 
 
+@functools.cache
+def plain_memory(device: torch.device) -> torch.Tensor:
+    """On a CPU it lies on huge pages, as the kernels' weights do."""
+    if device.type != "cpu":
+        return torch.ones(POOL_BYTES // 4, device=device)
+    memory = mmap.mmap(-1, POOL_BYTES, mmap.MAP_PRIVATE)
+    memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=torch.float32).fill_(1)
+
+
 def measure(name: str, dense: Dense, device: torch.device) -> Iterator[Result]:
     (scheme, shape), dtype, cpu = SCHEMES[name], usual_dtype(device), device.type == "cpu"
     exact, rounding = (
@@ -81,7 +92,7 @@ def measure(name: str, dense: Dense, device: torch.device) -> Iterator[Result]:
     copies = pool(exact.prepare(weight), device)
     same = type(rounding) is type(exact)
     rounded_copies = copies if same else pool(rounding.prepare(weight), device)
-    whole = torch.ones(POOL_BYTES // 4, device=device)
+    whole = plain_memory(device)
 
     def ours(kernel: kernels.Kernel, x: torch.Tensor) -> Work:
         held = copies if kernel is exact else rounded_copies
@@ -104,6 +115,7 @@ def measure(name: str, dense: Dense, device: torch.device) -> Iterator[Result]:
                 works["rounded"] = ours(rounding, x)
         if tokens == 1:
             works["sum"] = Work(whole.sum, 1)
+            works["dot"] = Work(functools.partial(torch.dot, *whole.view(2, -1)), 1)
         if cpu and tokens == FEW_TOKENS:
             works["one"] = ours(exact, inputs(1))
         rounds = 3 if cpu and tokens > ROUNDED_FROM else 7
@@ -113,9 +125,9 @@ def measure(name: str, dense: Dense, device: torch.device) -> Iterator[Result]:
         load = f"{tokens:,} token{'s' * (tokens > 1)}"
         if tokens == 1:
             read = sum(tensor.nbytes for tensor in copies[0]) / seconds["ours"] / 1e9
-            peak = whole.nbytes / seconds["sum"] / 1e9
+            peak = whole.nbytes / min(seconds["sum"], seconds["dot"]) / 1e9
             share = SHARE_OF_BANDWIDTH if cpu else None
-            yield Result(f"Matmul, {name}", load, "a plain sum", "GB/s", read, peak, share)
+            yield Result(f"Matmul, {name}", load, "a plain read", "GB/s", read, peak, share)
         speeds = {n: 2e-9 * x.numel() * shape[0] / time for n, time in seconds.items()}
         best = max(rivals, key=speeds.__getitem__)
         for side, suffix in sides.items():

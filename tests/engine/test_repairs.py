@@ -1,5 +1,7 @@
 """Wrong answers of stock vLLM, which the plugin mends with nothing asked of it."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -51,6 +53,23 @@ def test_an_outlier_does_not_spoil_w4a16_on_vllms_own_kernel(tmp_path):
     folder = layouts.save(tmp_path / "dense", tmp_path / "model", "gptq", layouts.Spec())
     decoded = run_engine(decode, folder, PROMPTS, dtype="bfloat16")
     assert_decodes_like(decoded, oracle.transformers_model(layouts.decoded(folder)), 0.15)
+
+
+def build_stocks_int4_experts():
+    from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUExpertsInt4
+    from vllm.plugins import load_general_plugins
+
+    load_general_plugins()
+    return type(CPUExpertsInt4(mock.Mock(), mock.Mock())).__name__
+
+
+@pytest.mark.skipif(torch.accelerator.is_available(), reason="for the CPU engine")
+def test_w4a16_experts_round_their_inputs_only_when_asked():
+    with pytest.raises(EngineError, match="pass --quantization ext_ascend, or set VLLM_CPU_INT4"):
+        in_process(build_stocks_int4_experts)
+    assert (
+        in_process(build_stocks_int4_experts, env={"VLLM_CPU_INT4_W4A8": "1"}) == "CPUExpertsInt4"
+    )
 
 
 def backend_with_amx(folder, dtype, backend=None):

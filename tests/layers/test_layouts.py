@@ -140,7 +140,23 @@ def decode_after_refusals(llm, folders):
         with pytest.raises(Exception, match="is not quantized like the running model") as caught:
             decode_after_reload(llm, folder)
         causes.append(str(caught.value))
-    return decode(llm), causes
+    for folder in folders[2:]:  # Only their configs tell the others apart.
+        refuse_tensors(llm, folder, list)
+    decoded = decode(llm)
+    llm.collective_rpc(reload_tensors, args=(llm.model_config.model, iter))
+    assert decode(llm).tokens == decoded.tokens
+    refuse_tensors(llm, folders[-1], iter)
+    return decoded, causes
+
+
+def reload_tensors(worker, folder, kind):
+    worker.reload_weights(kind(oracle.stored_tensors(Path(folder)).items()))
+
+
+def refuse_tensors(llm, folder, kind):
+    fix = "start a new server" if kind is list else "the model is half updated"
+    with pytest.raises(Exception, match=f"is in another form; {fix}"):
+        llm.collective_rpc(reload_tensors, args=(folder, kind))
 
 
 def test_a_reload_in_another_form_is_refused_and_changes_nothing(tiny, tmp_path):

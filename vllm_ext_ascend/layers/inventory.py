@@ -23,6 +23,7 @@ class Inventory:
     """Keys end in `.weight`, since vLLM's mappers rename tensors and not modules."""
 
     def __init__(self, layout: Layout | None, headers: Headers) -> None:
+        self.headers = headers
         self.modules = layout.read(headers) if layout else {}
         self._dense_values = {name for name in headers if name.endswith(".v_proj.weight")}
         self._by_name = {f"{name}.weight": module for name, module in self.modules.items()}

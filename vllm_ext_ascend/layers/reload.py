@@ -1,35 +1,68 @@
 """Refuse to reload from a checkpoint that the running layers would misread."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
+
+import torch
 
 from vllm_ext_ascend.constants import METHOD
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.files import hub
 from vllm_ext_ascend.files.disk import read_json
+from vllm_ext_ascend.files.loading import Weights
+from vllm_ext_ascend.files.shards import FLOATS, Header
 from vllm_ext_ascend.layers.config import ExtAscendConfig, read_headers
 from vllm_ext_ascend.weights.layouts import declared_in, layout_of
+
+_UNLIKE = "is not quantized like the running model"
+_DTYPES = {
+    **dict.fromkeys((torch.bfloat16, torch.float16, torch.float32), FLOATS[0]),
+    **{torch.float8_e4m3fn: "F8_E4M3", torch.float8_e8m0fnu: "F8_E8M0", torch.uint8: "U8"},
+    **{torch.int8: "I8", torch.int32: "I32", torch.int64: "I64"},
+}
 
 
 def reload_weights(
     original: Callable[..., None],
     worker: Any,
-    weights_iterator: Any = None,
+    weights_iterator: Weights | None = None,
     weights_path: str | None = None,
-    *args: Any,
+    is_checkpoint_format: bool = True,
     **kwargs: Any,
 ) -> None:
-    """It checks before any weight changes, so the model goes on serving after a refusal."""
-    config = worker.vllm_config.quant_config
-    if isinstance(config, ExtAscendConfig) and weights_iterator is None:
+    """A folder or a list is checked before any weight changes, and a stream as it passes."""
+    config, weights = worker.vllm_config.quant_config, weights_iterator
+    if isinstance(config, ExtAscendConfig) and weights is None:
         model = worker.model_config
         path, revision = (weights_path, None) if weights_path else (model.model, model.revision)
         if difference := _difference(config, path, revision):
-            raise InputError(
-                f"{path} is not quantized like the running model: {difference}; start a new "
-                "server for it"
-            )
-    original(worker, weights_iterator, weights_path, *args, **kwargs)
+            raise InputError(f"{path} {_UNLIKE}: {difference}; start a new server for it")
+    elif isinstance(config, ExtAscendConfig) and weights is not None and is_checkpoint_format:
+        if isinstance(weights, Iterator):
+            weights = _checked(config, weights, "the model is half updated, so start it again")
+        else:
+            weights = list(_checked(config, weights, "start a new server for it"))
+    original(worker, weights, weights_path, is_checkpoint_format, **kwargs)
+
+
+def _checked(config: ExtAscendConfig, weights: Weights, fix: str) -> Weights:
+    for name, tensor in weights:
+        header = Header(_DTYPES.get(tensor.dtype, str(tensor.dtype)), tuple(tensor.shape))
+        if _misfits(config, name, header):
+            raise InputError(f"the update {_UNLIKE}: {name} is in another form; {fix}")
+        yield name, tensor
+
+
+def _misfits(config: ExtAscendConfig, name: str, header: Header) -> bool:
+    """A tensor of a quantized module must be like the stored one, and no other may hold codes."""
+    module, _, leaf = name.rpartition(".")
+    if module not in config.inventory.modules:
+        codes = leaf in ("weight", "weight_packed", "qweight") and header.dtype not in FLOATS
+        return codes and header != config.inventory.headers.get(name)
+    stored = config.inventory.headers.get(name)
+    if stored is None or stored.shape != header.shape:
+        return True
+    return stored.dtype != header.dtype and not {stored.dtype, header.dtype} <= set(FLOATS)
 
 
 def _difference(config: ExtAscendConfig, path: str, revision: str | None) -> str | None:
@@ -43,9 +76,12 @@ def _difference(config: ExtAscendConfig, path: str, revision: str | None) -> str
     new, old = (each.encoding if each else "dense" for each in (layout, config.layout))
     if new != old:
         return f"it is {new}, not {old}"
-    if layout is None:
+    if layout is None and (whole or not any(folder.glob("*.safetensors"))):
         return None
     headers, known = read_headers(path, revision), config.inventory.modules
+    if layout is None:
+        codes = (name for name, header in headers.items() if _misfits(config, name, header))
+        return next((f"{name} is not dense" for name in codes), None)
     try:
         modules = layout.read(headers)
     except InputError as error:

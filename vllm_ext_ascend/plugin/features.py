@@ -424,7 +424,12 @@ FEATURES = [
                 _CPU_START,
                 "plugin.repairs.amx:keep_inputs_exact",
                 "Its inputs would be rounded, and a model with outliers would give nonsense.",
-            )
+            ),
+            Hook(
+                "vllm.model_executor.layers.fused_moe.experts.cpu_moe:CPUExpertsInt4.__init__",
+                "plugin.repairs.amx:refuse_rounded_experts",
+                "Its kernel for experts has no exact path.",
+            ),
         ],
         lambda c: uses.device("cpu") and any(uses.quantizations(c)),
     ),

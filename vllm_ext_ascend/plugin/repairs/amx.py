@@ -8,8 +8,11 @@ import torch
 from vllm.platforms import current_platform
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
+from vllm_ext_ascend.constants import LOADER
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.logs import logger
+
+_ROUNDS = "VLLM_CPU_INT4_W4A8"
 
 
 def request_tiles(original: Callable[..., None], worker: Any) -> None:
@@ -27,8 +30,20 @@ def keep_inputs_exact(original: Callable[..., None], worker: Any) -> None:
     One outlier then turns a token's other inputs into zeros.
     """
     if torch.cpu._is_amx_tile_supported():
-        os.environ.setdefault("VLLM_CPU_INT4_W4A8", "0")
+        os.environ.setdefault(_ROUNDS, "0")
     original(worker)
+
+
+def refuse_rounded_experts(
+    original: Callable[..., None], experts: Any, *args: Any, **kwargs: Any
+) -> None:
+    """vLLM's kernel for W4A16 experts rounds in the same way, and ignores that variable."""
+    if os.environ.get(_ROUNDS, "0") == "0":
+        raise InputError(
+            "vLLM's AMX kernel rounds the inputs of W4A16 experts to int8, which ruins a model "
+            f"with outliers; pass --quantization {LOADER}, or set {_ROUNDS}=1 to accept the rounding"
+        )
+    original(experts, *args, **kwargs)
 
 
 def choose_latent_attention(original: Callable[..., None], config: Any) -> None:

@@ -72,6 +72,16 @@ def test_another_revision_in_the_cache_is_not_read(modelscope, branches):
         assert Checkpoint(NAME, revision).headers() == expected
 
 
+@pytest.mark.parametrize(
+    ("first", "then", "left"), [("sharded", "dense", INDEX), ("dense", "sharded", SINGLE)]
+)
+def test_a_file_that_only_another_revision_has_is_refused(modelscope, first, then, left):
+    Checkpoint(NAME, first).headers()
+    shutil.copy(RELEASED / "head.safetensors", modelscope.cache / "a head.safetensors")
+    with pytest.raises(InputError, match=f"holds {left}, which revision {then} .* delete that"):
+        model_headers(NAME, then)
+
+
 def test_offline_the_cache_is_read(modelscope, branches, monkeypatch):
     expected = Checkpoint(NAME).headers()
     modelscope.branches = {}

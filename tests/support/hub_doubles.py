@@ -112,6 +112,18 @@ class ModelScopeDouble:
             raise LookupError(f"The model: {model_id} has no revision: {revision} !")
         return revision or "master"
 
+    def get_model_files(
+        self,
+        model_id,
+        revision="master",
+        root=None,
+        recursive=False,
+        use_cookies=False,
+        endpoint=None,
+    ):
+        names = _files(self.branches[self.get_valid_revision(model_id, revision)])
+        return [{"Path": name} for name in names if recursive or "/" not in name]
+
     def snapshot_download(
         self, model_id, revision=None, *, local_files_only, allow_patterns=(), ignore_patterns=()
     ):

@@ -11,10 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from vllm_ext_ascend.errors import InputError
+from vllm_ext_ascend.files.side_files import is_side_file
 
 VARIABLE = "VLLM_USE_MODELSCOPE"
 _LONGEST_HEADER = 100_000_000  # In bytes, by the safetensors format.
 _TIMEOUT_SECONDS = 60
+_READ_IF_THERE = (".json", ".jinja", ".model", ".safetensors", ".bin")
 
 
 def chosen() -> bool:
@@ -32,9 +34,32 @@ def download(model: str, revision: str | None, **patterns: Sequence[str]) -> Pat
     client = _module("snapshot_download")
     lists = {name: list(values) for name, values in patterns.items()}
     with contextlib.redirect_stdout(sys.stderr):  # It prints, and a command's output may be JSON.
-        return Path(
+        folder = Path(
             client.snapshot_download(model, revision=revision, local_files_only=offline(), **lists)
         )
+    if not offline() and "allow_patterns" not in patterns:  # Once, with the small files.
+        _refuse_other_revisions(folder, model, revision)
+    return folder
+
+
+def _refuse_other_revisions(folder: Path, model: str, revision: str | None) -> None:
+    """A client before 1.38 leaves their files in the folder, where loaders would read them."""
+    api, revision, cookies, endpoint = _connect(model, revision)
+    listed = api.get_model_files(model, revision, use_cookies=cookies or False, endpoint=endpoint)
+    for name in sorted({path.name for path in folder.iterdir()} - {f["Path"] for f in listed}):
+        if name.endswith(_READ_IF_THERE) and not is_side_file(folder / name):
+            raise InputError(
+                f"{folder} holds {name}, which revision {revision} of {model} lacks; delete that "
+                "folder, or set MODELSCOPE_CACHE to another for each revision"
+            )
+
+
+def _connect(model: str, revision: str | None) -> tuple[Any, str, Any, str]:
+    """Return the client, the revision's name, the cookies and the address."""
+    api = _module("api").HubApi()
+    endpoint, cookies = api.get_endpoint_for_read(model), api.get_cookies()
+    valid = api.get_valid_revision(model, revision, cookies=cookies, endpoint=endpoint)
+    return api, valid, cookies, endpoint
 
 
 def tensor_entries(model: str, revision: str | None, shards: Sequence[str]) -> dict[str, Any]:
@@ -43,9 +68,8 @@ def tensor_entries(model: str, revision: str | None, shards: Sequence[str]) -> d
 
     if offline():
         raise ConnectionError("HF_HUB_OFFLINE is set, and the cache lacks a shard")
-    api, url_of = _module("api").HubApi(), _module("file_download").get_file_download_url
-    endpoint, cookies = api.get_endpoint_for_read(model), api.get_cookies()
-    revision = api.get_valid_revision(model, revision, cookies=cookies, endpoint=endpoint)
+    url_of = _module("file_download").get_file_download_url
+    _, revision, cookies, endpoint = _connect(model, revision)
 
     def header(shard: str) -> dict[str, Any]:
         url = url_of(model, shard, revision, endpoint)

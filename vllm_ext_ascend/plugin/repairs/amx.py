@@ -40,8 +40,8 @@ def refuse_rounded_experts(
     """vLLM's kernel for W4A16 experts rounds in the same way, and ignores that variable."""
     if os.environ.get(_ROUNDS, "0") == "0":
         raise InputError(
-            "vLLM's AMX kernel rounds the inputs of W4A16 experts to int8, which ruins a model "
-            f"with outliers; pass --quantization {LOADER}, or set {_ROUNDS}=1 to accept the rounding"
+            "vLLM's AMX kernel rounds the inputs of W4A16 experts to int8, which ruins a "
+            f"model with outliers; pass --quantization {LOADER}, or set {_ROUNDS}=1 to accept that"
         )
     original(experts, *args, **kwargs)
 

@@ -2,7 +2,7 @@
 
 import functools
 import mmap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -11,6 +11,7 @@ from torch.nn import functional
 from benchmarks.results import Result, table
 from benchmarks.timing import default_device, describe, race
 from vllm_ext_ascend import kernels
+from vllm_ext_ascend.diagnostics.survey import prepared
 from vllm_ext_ascend.diagnostics.timing import POOL_BYTES, Work, over, pool, usual_dtype
 from vllm_ext_ascend.kernels import Matmul
 from vllm_ext_ascend.kernels.samples import sample_weight
@@ -43,12 +44,16 @@ def target(device: torch.device, scheme: Scheme, tokens: int) -> float | None:
     return 0.87 if device.type == "cuda" and tokens >= 512 else None
 
 
+def _dense_pool(matrix: torch.Tensor) -> list[Sequence[torch.Tensor]]:
+    return pool(lambda: [matrix.clone()])
+
+
 class Dense:
     """Every dense matmul that torch has for a shape. Many CPUs are faster in float32."""
 
     def __init__(self, shape: tuple[int, int], device: torch.device) -> None:
         dtypes = [usual_dtype(device), *([torch.float32] if device.type == "cpu" else [])]
-        self.pools = {dtype: pool([torch.randn(shape).to(dtype)], device) for dtype in dtypes}
+        self.pools = {dtype: _dense_pool(torch.randn(shape).to(device, dtype)) for dtype in dtypes}
         self.packed = []
         if device.type == "cpu" and torch.ops.mkldnn._is_mkldnn_bf16_supported():
             pack = torch.ops.mkldnn._reorder_linear_weight  # As vLLM holds a dense layer.
@@ -89,9 +94,9 @@ def measure(name: str, dense: Dense, device: torch.device) -> Iterator[Result]:
         for inputs in (Inputs.FLOAT, Inputs.INT8_IF_FASTER)
     )
     weight = sample_weight(exact.matmul).to(device)
-    copies = pool(exact.prepare(weight), device)
+    copies = pool(lambda: prepared(exact, weight))
     same = type(rounding) is type(exact)
-    rounded_copies = copies if same else pool(rounding.prepare(weight), device)
+    rounded_copies = copies if same else pool(lambda: prepared(rounding, weight))
     whole = plain_memory(device)
 
     def ours(kernel: kernels.Kernel, x: torch.Tensor) -> Work:

@@ -5,10 +5,12 @@ the plugin's own kernel over the test double of an Atlas A2, or a simulation of 
 """
 
 import argparse
+import functools
 import json
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -18,59 +20,80 @@ from torch.overrides import TorchFunctionMode
 from benchmarks.timing import print_table
 from tests.support import float_layouts, npu_double
 from vllm_ext_ascend.kernels import Matmul, ascend
+from vllm_ext_ascend.kernels.ascend import int8_experts
 from vllm_ext_ascend.kernels.rotating import fitted
+from vllm_ext_ascend.kernels.split import Split
 from vllm_ext_ascend.planning.options import Options
 from vllm_ext_ascend.weights.conversion import converted
-from vllm_ext_ascend.weights.scheme import W8A8, Scheme, rotated
+from vllm_ext_ascend.weights.massive import THRESHOLD, loudest_channels, peak_gain
+from vllm_ext_ascend.weights.scheme import W8A8, Scheme
 
-# Each model, and the most KL divergence on prose that `"weights": "int8"` may have.
-MODELS = {
-    "HuggingFaceTB/SmolLM2-135M-Instruct": 0.005,
-    "HuggingFaceTB/SmolLM2-360M-Instruct": 0.005,
-    "HuggingFaceTB/SmolLM2-1.7B-Instruct": 0.012,
-    "ibm-granite/granite-3.1-1b-a400m-instruct": 0.012,
-}
-OF_AN_H100 = 1.1
+MODELS = (
+    *(f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")),
+    "HuggingFaceTB/SmolLM3-3B",
+    "ibm-granite/granite-3.1-1b-a400m-instruct",
+)
 WINDOW, WINDOWS = 512, {"Prose": 4, "Chat": 2, "Chinese": 2}
+SIGNS = (1, 2, 3)
 TEXTS = Path(__file__).parent / "texts"
 _FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
-CPU = torch.device("cpu")
-# It takes inputs, a weight, and the rows of the layer into which vLLM fuses that weight.
-Product = Callable[[torch.Tensor, torch.Tensor, int], torch.Tensor]
+CPU, HALF = torch.device("cpu"), torch.bfloat16
 
 
-def exact(x: torch.Tensor, weight: torch.Tensor, rows: int) -> torch.Tensor:
+class Layer(NamedTuple):
+    """`rows` are those of the layer into which vLLM fuses a weight. `second` is in an MLP."""
+
+    rows: int
+    expert: bool
+    second: bool
+    # The lengths of the first matrix's rows, if they say that this one can get massive inputs.
+    massive: torch.Tensor | None
+
+
+Product = Callable[[torch.Tensor, torch.Tensor, Layer], torch.Tensor]
+
+
+def exact(x: torch.Tensor, weight: torch.Tensor, _: object) -> torch.Tensor:
     return x @ weight.float().T
 
 
-def on_an_a2(x: torch.Tensor, weight: torch.Tensor, scheme: Scheme) -> torch.Tensor:
-    held = converted(weight, scheme, torch.bfloat16)
-    matmul = Matmul.of(held, torch.bfloat16)
+def on_an_a2(
+    x: torch.Tensor, weight: torch.Tensor, scheme: Scheme, massive: torch.Tensor | None = None
+) -> torch.Tensor:
+    held, x = converted(weight, scheme, HALF), x.bfloat16()
+    if massive is not None and not scheme.rotation:
+        one = [[held.codes.T[None]], [held.scales.T]], torch.tensor([len(x)])
+        terms = int8_experts.two_terms(x)
+        coarse, fine = (int8_experts.product(term, *one, True, HALF) for term in terms)
+        return (coarse + fine).float()
+    matmul = Matmul.of(held, HALF)
     kinds = (fitted(kind, matmul) for kind in ascend.kernels(CPU))
     kernel = next(kind(matmul, CPU) for kind in kinds if kind.takes(matmul, CPU))
-    return kernel.apply(x.bfloat16(), kernel.prepare(held), None).float()
+    operands = kernel.prepare(held)
+    if massive is not None:
+        channels = loudest_channels(massive)
+        kernel = Split(kernel, channels, weight[:, channels])
+    return kernel.apply(x, operands, None).float()
 
 
-def plain_int8(x: torch.Tensor, weight: torch.Tensor, rows: int) -> torch.Tensor:
+def plain_int8(x: torch.Tensor, weight: torch.Tensor, _: Layer) -> torch.Tensor:
     return on_an_a2(x, weight, W8A8)
 
 
-def rotated_int8(x: torch.Tensor, weight: torch.Tensor, rows: int) -> torch.Tensor:
-    return on_an_a2(x, weight, rotated(W8A8, rows, weight.shape[1]))
+def as_held(options: Options, signs: int = 1) -> Product:
+    """Each layer has the scheme that it would have under these options, on the A2's operators."""
+
+    def product(x: torch.Tensor, weight: torch.Tensor, layer: Layer) -> torch.Tensor:
+        sizes = None, layer.rows, weight.shape[1], HALF
+        scheme = options.experts(*sizes, layer.second) if layer.expert else options.linear(*sizes)
+        scheme = replace(scheme, signs=scheme.signs and signs)
+        massive = layer.massive if options.on_ascend and scheme.bits == 8 else None
+        return on_an_a2(x, weight, scheme, massive)
+
+    return product
 
 
-def with_a_gpus_blocks(x: torch.Tensor, weight: torch.Tensor, rows: int) -> torch.Tensor:
-    return on_an_a2(x, weight, Options("cuda").linear(None, rows, weight.shape[1], torch.bfloat16))
-
-
-def int4_experts(x: torch.Tensor, weight: torch.Tensor, rows: int) -> torch.Tensor:
-    """An expert's matrix is a view of the stack that holds them all."""
-    options = Options("cpu", int4_experts=True)
-    hold = options.linear if weight._base is None else options.experts
-    return on_an_a2(x, weight, hold(None, rows, weight.shape[1], torch.bfloat16))
-
-
-def fp8_inputs(x: torch.Tensor, weight: torch.Tensor, rows: int) -> torch.Tensor:
+def fp8_inputs(x: torch.Tensor, weight: torch.Tensor, _: Layer) -> torch.Tensor:
     """As an H100 serves block FP8: inputs in e4m3, with a scale for each 128 of them."""
     groups = []
     for group in x.bfloat16().float().split(128, dim=1):
@@ -80,8 +103,8 @@ def fp8_inputs(x: torch.Tensor, weight: torch.Tensor, rows: int) -> torch.Tensor
 
 
 def from_block_fp8(product: Product) -> Product:
-    return lambda x, weight, rows: product(
-        x, float_layouts.fp8(weight.float(), (128, 128))[2], rows
+    return lambda x, weight, layer: product(
+        x, float_layouts.fp8(weight.float(), (128, 128))[2], layer
     )
 
 
@@ -91,8 +114,8 @@ class Served(TorchFunctionMode):
     def __init__(self, model: Any, product: Product) -> None:
         super().__init__()
         self._product, weights = product, dict(model.named_parameters())
-        self._rows = {
-            id(weight): sum(weights[part].shape[-2] for part in _fused_with(name))
+        self._layers = {
+            id(weight): _layer(name, weights)
             for name, weight in weights.items()
             if ".layers." in name and weight.ndim > 1 and "router" not in name
         }
@@ -101,9 +124,18 @@ class Served(TorchFunctionMode):
         if function is not functional.linear:
             return function(*args, **kwargs or {})
         x, weight = args[:2]  # None of these models has a bias.
-        rows = self._rows.get(id(weight)) or self._rows.get(id(weight._base), 0)
-        product = self._product if rows and x.numel() else exact
-        return product(x.flatten(0, -2), weight, rows).view(*x.shape[:-1], len(weight))
+        layer: Any = self._layers.get(id(weight)) or self._layers.get(id(weight._base))
+        product = self._product if layer and x.numel() else exact
+        return product(x.flatten(0, -2), weight, layer).view(*x.shape[:-1], len(weight))
+
+
+def _layer(name: str, weights: dict[str, torch.Tensor]) -> Layer:
+    rows = sum(weights[part].shape[-2] for part in _fused_with(name))
+    firsts = (name.replace("down_proj", leaf) for leaf in (*_FUSED[1], "gate_up_proj"))
+    norms = [weights[n].float().norm(dim=-1) for n in firsts if n != name and n in weights]
+    both = torch.cat(norms, dim=-1) if norms else None
+    massive = both if both is not None and peak_gain(both) > THRESHOLD else None
+    return Layer(rows, weights[name].ndim == 3, bool(norms), massive)
 
 
 def _fused_with(name: str) -> list[str]:
@@ -148,33 +180,28 @@ class Scorer:
         return [float(text.mean()) for text in torch.stack(each).split([*WINDOWS.values()])]
 
 
-def _rows(name: str, prose: Path) -> Iterator[list[object]]:
-    def row(stored: str, served: str, found: list[float], target: str = "") -> list[object]:
-        return [stored, served, *(f"{value:.4f}" for value in found), target]
+ROWS: dict[str, list[Product]] = {
+    "Ascend": [as_held(Options("A2"), signs) for signs in SIGNS],
+    "CPU": [as_held(Options("cpu"))],
+    "NVIDIA": [as_held(Options("cuda"))],
+    "Plain W8A8": [plain_int8],
+    "int4 experts": [as_held(Options("A2", int4_experts=True), signs) for signs in SIGNS],
+    "Block FP8 on Ascend": [from_block_fp8(as_held(Options("A2")))],
+    "Block FP8 on an H100": [from_block_fp8(fp8_inputs)],
+}
 
+
+def _rows(name: str, prose: Path, wanted: list[str]) -> Iterator[list[object]]:
     scorer = Scorer(name, prose)
-    reference = scorer.states(exact)
-    yield row("BF16", "Plain W8A8", scorer.divergences(reference, scorer.states(plain_int8)))
-    found = scorer.divergences(reference, scorer.states(rotated_int8))
-    limit = MODELS.get(name)
-    target = f"{limit} on prose, {'met' if found[0] <= limit else 'MISSED'}" if limit else ""
-    yield row("BF16", "Rotated int8", found, target)
-    found = scorer.divergences(reference, scorer.states(with_a_gpus_blocks))
-    yield row("BF16", "Rotated int8, in a GPU's blocks", found)
-    if "SmolLM2" not in name:
-        yield row(
-            "BF16", "int4 experts", scorer.divergences(reference, scorer.states(int4_experts))
+    reference = functools.cache(lambda fp8: scorer.states(from_block_fp8(exact) if fp8 else exact))
+    for row in wanted:
+        if row == "int4 experts" and "granite" not in name:
+            continue
+        found = torch.tensor(
+            [scorer.divergences(reference("FP8" in row), scorer.states(p)) for p in ROWS[row]]
         )
-    else:
-        reference = scorer.states(from_block_fp8(exact))
-        rival, found = (
-            scorer.divergences(reference, scorer.states(from_block_fp8(product)))
-            for product in (fp8_inputs, rotated_int8)
-        )
-        yield row("Block FP8", "FP8 inputs, as on an H100", rival)
-        worst = max(ours / theirs for ours, theirs in zip(found, rival, strict=True))
-        verdict = "met" if worst <= OF_AN_H100 else "MISSED"
-        yield row("Block FP8", "Rotated int8", found, f"{OF_AN_H100}×: {worst:.2f}×, {verdict}")
+        each = ", ".join(f"{value:.4f}" for value in found[:, 0])
+        yield [row, *(f"{value:.4f}" for value in found.mean(0)), each]
 
 
 @torch.no_grad()
@@ -182,10 +209,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prose", type=Path, help="a text file, such as WikiText-2's test set")
     parser.add_argument("models", nargs="*", default=MODELS)
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS)
     arguments = parser.parse_args()
     for name in arguments.models:
         print(f"\n{name}: KL divergence from the checkpoint's exact weights, in nats\n")
-        print_table(["Checkpoint", "Served as", *WINDOWS, "Target"], _rows(name, arguments.prose))
+        header = ["Held as on", *WINDOWS, "Prose, for each choice of signs"]
+        print_table(header, _rows(name, arguments.prose, arguments.rows))
 
 
 if __name__ == "__main__":

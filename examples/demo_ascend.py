@@ -1,4 +1,4 @@
-"""Serve a real model in block FP8: on vllm-ascend over a test double, then on the CPU."""
+"""Serve real models on vllm-ascend over a test double: one in block FP8, and one with experts."""
 
 import re
 import shlex
@@ -6,12 +6,10 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
-import requests
-
+from examples import demo_experts
 from examples.probe import PROBE_ENV, PROBE_OPTIONS, weight_bytes
-from examples.server import COMMAND, serving
+from examples.server import COMMAND, answer, serving
 from tests.support import ascend, float_layouts
 from vllm_ext_ascend.files import hub
 
@@ -27,14 +25,6 @@ NO_NPU = (
     "No NPU ran. vllm-ascend's platform, worker and runner were real, but a test double computed\n"
     "each Ascend operator on this CPU, so this says nothing about an NPU's speed."
 )
-
-
-def answer(url: str, question: str) -> str:
-    body: dict[str, Any] = {"messages": [{"role": "user", "content": question}], "temperature": 0}
-    body |= {"max_tokens": 16, "stop": ".", "include_stop_str_in_output": True}
-    reply = requests.post(f"{url}/v1/chat/completions", json=body, timeout=900)
-    reply.raise_for_status()
-    return str(reply.json()["choices"][0]["message"]["content"])
 
 
 def show(command: Sequence[str], folder: Path, dense: int, env: Mapping[str, str]) -> None:
@@ -63,8 +53,11 @@ def main() -> None:
         folder = float_layouts.save(original, Path(scratch) / "smollm2-fp8")
         print("\n== vllm-ascend's engine, on a test double of the Atlas A2 (a few minutes) ==")
         show(["vllm", "serve"], folder, dense, ascend.environment("A2"))
-        print(f"\n{NO_NPU}\n\n== The same checkpoint on vLLM's CPU engine, with our kernels ==")
+        print("\n== The same checkpoint on vLLM's CPU engine, with our kernels ==")
         show([COMMAND.name, "serve"], folder, dense, {})
+        print("\n== A mixture of experts as int8, on two ranks of the A2's test double ==")
+        demo_experts.show(Path(scratch))
+    print(f"\n{NO_NPU}")
 
 
 if __name__ == "__main__":

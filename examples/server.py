@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import requests
 
@@ -43,6 +44,14 @@ def serving(
         with contextlib.suppress(ProcessLookupError):
             os.killpg(server.pid, signal.SIGKILL)  # Workers that outlived it.
         server.wait()
+
+
+def answer(url: str, question: str) -> str:
+    body: dict[str, Any] = {"messages": [{"role": "user", "content": question}], "temperature": 0}
+    body |= {"max_tokens": 16, "stop": ".", "include_stop_str_in_output": True}
+    reply = requests.post(f"{url}/v1/chat/completions", json=body, timeout=900)
+    reply.raise_for_status()
+    return str(reply.json()["choices"][0]["message"]["content"])
 
 
 def free_address() -> tuple[list[str], str]:

@@ -12,9 +12,10 @@ import zipfile
 from pathlib import Path
 
 SCHEMAS = "torch_npu/csrc/aten/npu_native_functions_by_codegen.yaml"
+COMPILER = "torch_npu/dynamo/npugraph_ex/"
 # pip cannot download a source package without building it, and vllm-ascend's build needs CANN.
 UNEARTH = "unearth==0.19.0"
-# Every machine takes the same wheel, so that one hash holds. Only its schemas are used.
+# Every machine takes the same wheel, so that one hash holds. Only its Python is used.
 WHEEL = ("--python-version", "3.11", "--abis", "cp311", "--platforms", "manylinux_2_28_x86_64")
 PIP = (sys.executable, "-m", "pip")
 
@@ -44,6 +45,11 @@ def unpack(archive: Path, folder: Path) -> None:
     if archive.suffix == ".whl":
         with zipfile.ZipFile(archive) as wheel:
             (folder / "torch_npu.yaml").write_bytes(wheel.read(SCHEMAS))
+            for name in wheel.namelist():
+                if name.startswith(COMPILER) and name.endswith(".py"):
+                    path = folder / "compiler/npugraph_ex" / name.removeprefix(COMPILER)
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    path.write_bytes(wheel.read(name))
         return
     package = archive.name.partition("-")[0]
     with tarfile.open(archive) as source:

@@ -1,11 +1,13 @@
 """fp8_int4 checkpoints, against Transformers on the decoded weights."""
 
+import random
 import shutil
 import sys
 from unittest import mock
 
 import pytest
 import torch
+from scipy.linalg import hadamard
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.ascend.checks import (
@@ -27,6 +29,8 @@ INT8_TOLERANCE = 0.2  # Weights and inputs are both rounded.
 # Latent attention rounds to float16 at more steps than plain attention does.
 LATENT_TOLERANCE = 0.03
 QKV, GATE_UP = "model.layers.0.self_attn.qkv_proj", "model.layers.0.mlp.gate_up_proj"
+FUSED = {QKV: "qkv", GATE_UP: ("gate", "up")}
+INPUTS = torch.randn(5, 128, generator=torch.Generator().manual_seed(0)).half()
 MATMULS = {"npu_weight_quant_batchmatmul", "npu_grouped_matmul", "npu_quant_matmul"}
 
 
@@ -139,6 +143,40 @@ def decode_and_hash(llm):
     return *decode_and_look(llm), llm.llm_engine.vllm_config.compute_hash()
 
 
+def products(model):
+    return {name: model.get_submodule(name)(INPUTS)[0] for name in FUSED}
+
+
+def decode_and_multiply(llm):
+    return decode(llm), llm.apply_model(products)[0]
+
+
+def as_w8a8(x, weight):
+    """Both sides are turned by Hadamard's matrix with the first signs, and rounded row by row."""
+    flips = random.Random(1).getrandbits(128)
+    signs = torch.tensor([1.0 - 2 * (flips >> row & 1) for row in range(128)])
+    turn = signs[:, None] * torch.tensor(hadamard(128)).float()
+
+    def rounded(rows):
+        steps = rows.abs().amax(1, keepdim=True) / 127
+        return (rows / steps).round() * steps
+
+    return rounded((x.float() @ turn / 16).half().float()) @ rounded(weight @ turn / 8).T
+
+
+def assert_simulated(outcome, folder):
+    """Rounding decorrelates over a whole model, so each layer is compared alone, and tightly."""
+    (decoded, found), tensors = outcome, oracle.decoded_tensors(folder)
+    assert_decodes_like(decoded, oracle.transformers_model(folder), INT8_TOLERANCE)
+    for name, parts in FUSED.items():
+        weight, bias = (
+            torch.cat([tensors[f"{name.rpartition('.')[0]}.{part}_proj.{leaf}"] for part in parts])
+            for leaf in ("weight", "bias")
+        )
+        expected = as_w8a8(INPUTS, weight) + bias
+        assert (found[name] - expected).norm() < 1e-3 * expected.norm()
+
+
 def test_each_int8_setting(llama):
     hashes, model = {}, oracle.transformers_model(llama)
     for choice, int8 in {
@@ -155,6 +193,10 @@ def test_each_int8_setting(llama):
     assert len({hashes[choice] for choice in ("none", "fp8", "all")}) == 3, "for the compile cache"
 
 
+def test_the_default_is_a_simulated_w8a8(llama):
+    assert_simulated(run_engine(decode_and_multiply, llama, on="A2"), llama)
+
+
 def decode_with_broken_matmuls(folder):
     for name in MATMULS:
         setattr(sys.modules["torch_npu"], name, mock.Mock(side_effect=RuntimeError("error 561000")))
@@ -169,15 +211,14 @@ def test_broken_kernels_leave_the_model_right(llama, capsys):
 
 def reload_and_decode(llm, folder):
     llm.collective_rpc("reload_weights", kwargs={"weights_path": str(folder)})
-    return decode(llm)
+    return decode_and_multiply(llm)
 
 
 def test_int8_takes_new_weights(tiny, tmp_path):
     models.llama(tmp_path / "dense", seed=1)
     other = quantized(tmp_path / "dense", tmp_path / "other")
     folder, env = tiny("llama", quantized=True), {"EXT_ASCEND_INT8": "all"}
-    decoded = run_engine(reload_and_decode, folder, other, on="A2", env=env)
-    assert_decodes_like(decoded, oracle.transformers_model(other), INT8_TOLERANCE)
+    assert_simulated(run_engine(reload_and_decode, folder, other, on="A2", env=env), other)
 
 
 @pytest.mark.parametrize(

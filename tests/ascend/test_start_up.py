@@ -100,7 +100,7 @@ def test_a_dtype_that_the_kernels_lack_is_refused_with_a_fix(folders):
     assert first_fix == second_fix == (BF16, None)
 
 
-def test_the_fusion_is_turned_off_only_for_quantized_experts(folders):
+def test_the_fusion_is_turned_off_only_for_experts_that_are_not_int8(folders):
     drafter = {"model": str(folders["drafter"]), "num_speculative_tokens": 1}
     cases = [(folders[name], FUSED) for name in ("hybrid", "dense experts", "awq")]
     cases += [
@@ -108,8 +108,20 @@ def test_the_fusion_is_turned_off_only_for_quantized_experts(folders):
     ]
     forced = folders["awq"], {"moe_backend": "deep_gemm_mega_moe"}
     *settled, refusal = in_process(settle, *cases, forced, on="A3")
-    assert settled == [(BF16, fusion) for fusion in (1, 1, 0, 0, 0)]
+    assert settled == [(BF16, fusion) for fusion in (1, 1, 0, 1, 0)]
     assert "drop --moe-backend" in refusal
+
+
+def test_options_that_would_read_our_weights_raw_are_refused(folders, tiny, tmp_path):
+    models.edit_config(sparse := shutil.copytree(tiny("deepseek_v3"), tmp_path / "m"), index_topk=8)
+    dsa, xlite = {"enable_dsa_cp": True}, {"xlite_graph_config": {"enabled": True}}
+    cases = (sparse, dsa), (folders["llama"], xlite), (folders["llama"], dsa)
+    first, second, ignored = in_process(
+        settle, *((folder, AS_INT8 | {"additional_config": x}) for folder, x in cases), on="A3"
+    )
+    assert "drop enable_dsa_cp" in first
+    assert "drop xlite_graph_config" in second
+    assert ignored == (FP16, None)
 
 
 def test_the_vendor_gives_no_advice_about_our_checkpoints(folders, capsys):

@@ -56,7 +56,8 @@ def examine(monkeypatch, capsys):
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: None)
     monkeypatch.setattr(_versions, "installed", dict)
     monkeypatch.setattr(timing, "POOL_BYTES", 1)
-    for name, value in {"ROWS": 64, "COLUMNS": 256, "_TURN_SECONDS": 0}.items():
+    sizes = {"ROWS": 64, "COLUMNS": 1024, "EXPERTS": 4, "PICKS": 2, "HIDDEN": 256, "INNER": 128}
+    for name, value in (sizes | {"_TURN_SECONDS": 0}).items():
         monkeypatch.setattr(survey, name, value)
 
     def run(kinds, *options, problem=None):
@@ -100,6 +101,18 @@ def test_each_format_is_listed_with_its_ascend_kernel(examine, chip, names):
     for form, name in zip(("int4 g128", "int4", "W8A8", "FP8", "rotated W8A8"), names, strict=True):
         assert any(line.startswith(f"{form} 1 {name} ") for line in lines)
     assert sum(line.startswith("Fastest at") for line in lines) == 3
+
+
+def test_an_a2_is_timed_on_the_storage_that_serves(examine, monkeypatch):
+    monkeypatch.setattr(timing, "POOL_BYTES", 2**20)
+    with npu_double.installed("A2") as npu:
+        status, lines = examine(ascend.kernels(CPU))
+    assert status == 0
+    assert set(npu.formats) == {npu_double.NZ}
+    assert "npu_grouped_matmul_swiglu_quant" in npu.calls
+    rows = [f"block {block} 16 rotate-quant" for block in (128, 256, 512, 1024)]
+    rows += [f"{kind} experts 16 vllm-ascend's" for kind in ("W8A8", "int8", "int4")]
+    assert all(any(line.startswith(row) and line[-1] == "×" for line in lines) for row in rows)
 
 
 @pytest.mark.parametrize(

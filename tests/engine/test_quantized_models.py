@@ -57,10 +57,11 @@ def test_logits_are_right_and_weights_stay_compressed(tiny, name, dtype):
     assert_right(logits, folder, dtype)
     held = sum(math.prod(shape) for kind, shape in tensors.values() if kind == "torch.uint8")
     assert held == bytes_of_codes(oracle.stored_tensors(folder))
-    compressed = {key.rpartition(".")[0] for key in tensors if key.endswith("weight_scale")}
+    scales = ("weight_scale", "operand_1")
+    compressed = {key.rpartition(".")[0] for key in tensors if key.endswith(scales)}
     for key, (kind, shape) in tensors.items():
         if key.rpartition(".")[0] in compressed and len(shape) > 1:
-            assert kind == "torch.uint8" or key.endswith("weight_scale")
+            assert kind == "torch.uint8" or key.endswith(scales)
 
 
 def test_tensor_parallel(tiny):

@@ -1,14 +1,17 @@
 """Weights rounded to int8 as they load."""
 
+from dataclasses import replace
+
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.kernels.cases import CPU, SCHEMES, random_weight, rotation, using
 from tests.support import npu_double
 from vllm_ext_ascend import kernels
 from vllm_ext_ascend.kernels import Matmul, ascend
 from vllm_ext_ascend.weights.conversion import converted
-from vllm_ext_ascend.weights.scheme import FP8, INT8, W8A8, Scheme, rotated
+from vllm_ext_ascend.weights.scheme import FP8, INT8, W8A8, Scheme, rotated, rotated_for_ascend
 from vllm_ext_ascend.weights.weight import QuantizedWeight
 
 
@@ -79,3 +82,40 @@ def test_rotating_saves_the_small_inputs_from_a_huge_one():
                 (kernel.apply(x, kernel.prepare(held), None) - x.float() @ dense.T).norm()
             )
     assert errors[1] < errors[0] / 5
+
+
+def test_signs_keep_a_constant_offset_from_gathering():
+    torch.manual_seed(0)
+    dense, x = torch.randn(256, 1024), (torch.randn(8, 1024) + 3).relu().bfloat16()
+    ours, errors = rotated_for_ascend(W8A8, 1024), []
+    with npu_double.installed("A2"), using(ascend.kernels(CPU)):
+        for scheme in (replace(ours, signs=0), ours):
+            held = converted(dense, scheme, x.dtype)
+            kernel, exact = kernels.select(Matmul.of(held, x.dtype), CPU), x.float() @ dense.T
+            errors.append(
+                (kernel.apply(x, kernel.prepare(held), None) - exact).norm() / exact.norm()
+            )
+    assert ours.rotation == 256
+    assert errors[1] < 0.015 < 0.03 < errors[0]
+
+
+class Count(TorchDispatchMode):
+    operators = 0
+
+    def __torch_dispatch__(self, function, _, args=(), kwargs=None):
+        self.operators += not function.is_view
+        return function(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("stored", ["dense", "block FP8"])
+def test_a_device_converts_a_million_weights_in_a_few_operators(stored):
+    """One expert's matrix of Qwen3-30B-A3B as it arrives dense, or a rank's stack of them."""
+    source = torch.empty(768, 2048, dtype=torch.bfloat16, device="meta")
+    if stored != "dense":
+        codes = torch.empty(32, 1536, 2048, dtype=torch.uint8, device="meta")
+        source = QuantizedWeight(
+            Scheme(8, 128, floating=True), codes, source.new_empty(32, 1536, 16)
+        )
+    with Count() as count:
+        held = converted(source, rotated_for_ascend(W8A8, 2048), torch.bfloat16)
+    assert count.operators <= 6.2 * held.codes.numel() / 2**19

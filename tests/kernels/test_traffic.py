@@ -1,10 +1,14 @@
 """The model of time: counts that can be worked out by hand, and the targets that it must keep."""
 
+from dataclasses import replace
+
 import pytest
 
 from benchmarks import traffic
-from benchmarks.traffic import FORMATS, LLAMA, MEASURED, QWQ, Linear, count, microseconds
+from benchmarks.prices import Experts, count, count_experts, microseconds
+from benchmarks.traffic import FORMATS, LLAMA, MEASURED, QWQ
 from vllm_ext_ascend.kernels.ascend.weight_quant import PerGroup
+from vllm_ext_ascend.weights.scheme import W8A8
 
 INPUTS, OUTPUTS = 3 * 4096 + 14336, 6144 + 4096 + 28672 + 4096
 WEIGHTS = 4096 * (6144 + 4096 + 28672 + 14336)
@@ -26,19 +30,43 @@ def test_int4_is_one_call_on_its_stored_bytes(tokens, sums, expanded):
     assert (cost["sum bytes"], cost["expanded bytes"]) == (sums * WEIGHTS, expanded * WEIGHTS)
 
 
-@pytest.mark.parametrize(("chip", "calls"), [("A2", 8), ("950", 12)])
-def test_a_rotation_costs_its_block_for_each_input(chip, calls):
-    cost = count(LLAMA, traffic.BLOCK_RULES["up to 1,024"], 8, chip)
-    assert (cost["calls"], cost["16-bit multiply-adds"]) == (calls, 8 * INPUTS * 1024)
+@pytest.mark.parametrize(("chip", "calls", "block"), [("A2", 8, 768), ("950", 12, 1024)])
+def test_a_rotation_costs_its_block_for_each_input(chip, calls, block):
+    """On an A2 the rounding hides a block of 256, and one core reads the matrix in 24 µs."""
+    cost = count(LLAMA, lambda _: replace(W8A8, rotation=1024), 8, chip)
+    assert (cost["calls"], cost["16-bit multiply-adds"]) == (calls, 8 * INPUTS * block)
     assert cost["int8 multiply-adds"] == 8 * WEIGHTS
+    assert microseconds({"rotation bytes": cost["rotation bytes"]}) == 4 * 24 * (chip == "A2")
 
 
-@pytest.mark.parametrize(("tokens", "read"), [(1, 2), (64, 16)])
-def test_only_the_experts_that_get_a_token_are_read(tokens, read):
-    cost = count((Linear("down_proj", 256, 128, experts=16, picks=2),), FORMATS["W8A8"], tokens)
-    # Beside its codes, an expert has BF16 scales and an int64 count of its tokens.
-    assert cost["weight bytes"] == read * (256 * 128 + 256 * 2 + 8)
-    assert cost["int8 multiply-adds"] == tokens * 2 * 256 * 128
+@pytest.mark.parametrize(("tokens", "ranks", "read"), [(1, 1, 2), (64, 1, 16), (64, 4, 4)])
+def test_a_rank_multiplies_its_own_picks_by_the_experts_that_get_one(tokens, ranks, read):
+    cost = count_experts(Experts(256, 128, number=16, picks=2, ranks=ranks), [W8A8] * 2, tokens)
+    # Beside its codes, an expert has float32 scales for one matrix and BF16 for the other.
+    assert cost["weight bytes"] == read * (3 * 256 * 128 + 256 * (4 + 2))
+    assert cost["int8 multiply-adds"] == tokens * 2 * 3 * 256 * 128 // ranks
+
+
+def test_experts_rotate_each_token_once():
+    experts = Experts(512, 128, number=16, picks=4, ranks=4)
+    ours, vendors = (
+        count_experts(experts, traffic.HELD[held][1](experts, "A2"), 64)
+        for held in ("int8", traffic.VENDORS)
+    )
+    assert (ours["calls"] - vendors["calls"], ours["16-bit multiply-adds"]) == (1, 64 * 512 * 256)
+
+
+@pytest.mark.parametrize("served", traffic.SERVED, ids=str)
+def test_int8_is_close_to_the_vendors_own(served):
+    for tokens in (1, 128, 8192):
+        vendors, ours = (traffic.step(served, held, tokens) for held in (traffic.VENDORS, "int8"))
+        assert vendors / ours >= 0.85
+
+
+@pytest.mark.parametrize("served", [("Qwen3-235B-A22B", 1, 8), ("DeepSeek-V3", 4, 4)], ids=str)
+def test_large_mixtures_prefill_well_above_dense(served):
+    for tokens in (2048, 8192):
+        assert traffic.step(served, "dense", tokens) >= 1.4 * traffic.step(served, "int8", tokens)
 
 
 @pytest.mark.parametrize("name", MEASURED)

@@ -50,7 +50,8 @@ def test_experts_give_the_right_answers(tiny, tmp_path, capsys, on, case, option
         lines = [
             line for line in capsys.readouterr().out.splitlines() if "experts.w13: int" in line
         ]
-        assert ("cpu" if on == "cpu" else "grouped") in lines[0].rpartition(" on the ")[2]
+        kernel = "cpu" if on == "cpu" else "vllm-ascend's W8A8" if case == "w8a8" else "grouped"
+        assert kernel in lines[0].rpartition(" on the ")[2]
         assert float(lines[0].split()[-5]) < (0.33 if case == "awq" else 0.65)
 
 

@@ -120,9 +120,9 @@ def test_it_is_served_on_the_chips_kernel(sound, capsys, on, kind, options, kern
 @pytest.mark.parametrize(
     ("on", "kind", "options", "kernel"),
     [
-        ("A2", "fp8-block", TWO_RANKS, "grouped rotate-quant"),
-        ("A2", "ct-nvfp4", {"enable_expert_parallel": True, **TWO_RANKS}, "grouped rotate-quant"),
-        ("cpu", "fp8-tensor", {}, "cpu"),
+        ("A2", "fp8-block", TWO_RANKS, "vllm-ascend's W8A8"),
+        ("A2", "ct-nvfp4", {"enable_expert_parallel": True, **TWO_RANKS}, "vllm-ascend's W8A8"),
+        ("cpu", "fp8-tensor", {}, "the cpu"),
     ],
     ids=str,
 )
@@ -130,7 +130,7 @@ def test_experts_and_latent_attention(tiny, tmp_path, capsys, on, kind, options,
     folder = float_layouts.save(tiny("deepseek_v3"), tmp_path / "model", kind, block=BLOCK)
     assert_serves(folder, on, EXACT if on == "cpu" else ROUNDED, None, env=NO_HOOK, **options)
     lines = capsys.readouterr().out.splitlines()
-    assert f" on the {kernel} kernel" in next(line for line in lines if "experts.w13: FP" in line)
+    assert f" on {kernel} kernel" in next(line for line in lines if "experts.w13: FP" in line)
 
 
 @pytest.mark.parametrize("on", engines("A2", "npu"))

@@ -1,7 +1,5 @@
 """`"weights": "int4"`: routed experts as rotated W4A8, and the other layers as int8."""
 
-import shutil
-
 import pytest
 import torch
 from scipy.linalg import hadamard
@@ -17,6 +15,7 @@ from tests.support.engine import EngineError, engines, run_engine
 from tests.support.layouts import Spec
 from vllm_ext_ascend.planning.options import Options
 from vllm_ext_ascend.weights.conversion import converted
+from vllm_ext_ascend.weights.rotation import rotation_matrix
 from vllm_ext_ascend.weights.scheme import INT8, W4A8, Inputs, Scheme
 
 INT4 = {"hf_overrides": {"ext_ascend": {"weights": "int4"}}, "env": NO_HOOK}
@@ -24,7 +23,7 @@ HALF = torch.bfloat16
 ROTATED = Scheme(4, inputs=Inputs.INT8, rotation=256)
 
 
-def with_experts_on_a_grid(folder, seed=0):
+def with_experts_on_a_grid(folder, seed=0, signs=0):
     """Rotated, each row is int4 codes times a scale, so the right rounding loses nothing."""
 
     def plant(tensors):
@@ -33,6 +32,7 @@ def with_experts_on_a_grid(folder, seed=0):
             codes = torch.randint(-7, 8, (rows, columns)).double()
             codes[:, 0] = 7
             values = codes @ torch.tensor(hadamard(columns)).double()
+            values *= rotation_matrix(columns, signs)[:, 0].sign()
             size = tensors[name].float().norm(dim=1, keepdim=True)
             tensors[name] = (values * size / values.norm(dim=1, keepdim=True)).bfloat16()
 
@@ -41,9 +41,13 @@ def with_experts_on_a_grid(folder, seed=0):
     return folder
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return with_experts_on_a_grid(tmp_path_factory.mktemp("int4"))
+@pytest.fixture
+def folder(tmp_path, on):
+    return with_experts_on_a_grid(tmp_path / "dense", signs=signs_of(on))
+
+
+def signs_of(on):
+    return int(on in ("A2", "npu"))
 
 
 @pytest.mark.parametrize(
@@ -67,22 +71,23 @@ def test_a_dense_checkpoint(folder, capsys, on, options):
     assert "failed its check" not in log
 
 
-def test_a_quantized_checkpoint(folder, tmp_path, capsys):
+@pytest.mark.parametrize("on", ["A2"])
+def test_a_quantized_checkpoint(folder, tmp_path, capsys, on):
     stored = layouts.save(folder, tmp_path / "model", "gptq", Spec(8, 32))
-    decoded = run_engine(decode, stored, on="A2", **INT4)
+    decoded = run_engine(decode, stored, on=on, **INT4)
     assert_decodes_like(decoded, oracle.transformers_model(layouts.decoded(stored)), ROUNDED)
     assert "experts.w2: int8 g32 rounded to int4 per channel" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("on", engines("A2", "cuda", "npu"))
 def test_a_reload(folder, tmp_path, on):
-    other = with_experts_on_a_grid(tmp_path, seed=1)
+    other = with_experts_on_a_grid(tmp_path / "other", seed=1, signs=signs_of(on))
     decoded = run_engine(decode_after_reload, folder, other, on=on, graphs=on == "cuda", **INT4)
     assert_decodes_like(decoded, oracle.transformers_model(other), ROUNDED)
 
 
-def test_a_missing_expert_stops_start_up(folder, tmp_path):
-    damaged = shutil.copytree(folder, tmp_path / "model")
+def test_a_missing_expert_stops_start_up(tmp_path):
+    damaged = with_experts_on_a_grid(tmp_path)
     models.edit_tensors(damaged, drop("experts.2.up_proj"))
     with pytest.raises(EngineError, match=r"a part of .*experts.*w13_weight is missing"):
         run_engine(repr, damaged, dtype="float16", **INT4)

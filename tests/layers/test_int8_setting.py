@@ -53,10 +53,16 @@ def test_a_dense_checkpoint_is_held_as_int8(tiny, capsys, on, model, options):
     assert "o_proj: dense rounded to int8 per channel" in log
     assert "failed its check" not in log
     dtypes = {name: dtype for name, (dtype, _) in tensors.items()}
-    converted = ("o_proj.weight", "gate_up_proj.weight", "w13_weight", "w2_weight")
-    codes = {"torch.int8", "torch.int32"} if on == "cuda" else {"torch.int8"}  # Humming packs four.
-    assert set() < {dtypes[name] for name in dtypes if name.endswith(converted)} <= codes
-    assert not [name for name in dtypes if "gate.weight" in name and dtypes[name] in codes]
+    converted = ("o_proj.operand_0", "gate_up_proj.operand_0", "w13_weight", "w2_weight")
+    # Humming packs four codes to a word. On Hopper it leaves the linears' product to CUTLASS.
+    experts = "torch.int32" if on == "cuda" else "torch.int8"
+    linears = (
+        "torch.int8" if on == "cuda" and torch.cuda.get_device_capability()[0] == 9 else experts
+    )
+    for leaf, codes in zip(converted, (linears, linears, experts, experts), strict=True):
+        found = {dtypes[name] for name in dtypes if name.endswith(leaf)}
+        assert found == ({codes} if "proj" in leaf or model != "phi3" else set())
+    assert not [name for name in dtypes if ".gate." in name and "int" in dtypes[name]]
 
 
 @pytest.mark.parametrize(("on", "layout"), [("A2", "gptq"), ("cpu", "awq")])

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from tests.mtp import checks
 from tests.released import RELEASED
 from tests.support import mtp_models, oracle
-from tests.support.engine import next_logits, run_engine
+from tests.support.engine import next_logits, next_logprobs, run_engine
 from tests.support.server import forked_server
 
 ANSWERS = json.loads((RELEASED / "answers.json").read_text())
@@ -40,6 +40,15 @@ def test_compressed_tensors(scheme, error):
     released = torch.tensor(json.loads((folder / "logits.json").read_text())[scheme])
     logits = run_engine(next_logits, folder / scheme, ANSWERS["prompts"], quantization="ext_ascend")
     torch.testing.assert_close(logits, released, atol=error, rtol=0)
+
+
+@pytest.mark.parametrize("on", ["cpu", "A2"])
+def test_w4a8_with_experts(on):
+    """Both matmuls of an expert are rotated. The release ran on a CPU, and both round inputs."""
+    folder = RELEASED / "compressed"
+    released = torch.tensor(json.loads((folder / "logits.json").read_text())["w4a8"])
+    found = run_engine(next_logprobs, folder / "w4a8", ANSWERS["prompts"], on=on)
+    torch.testing.assert_close(found, released.log_softmax(-1), atol=0.1, rtol=0)
 
 
 def test_head_file_by_the_published_launch_line(quantized, tmp_path):

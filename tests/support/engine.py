@@ -78,7 +78,10 @@ def in_process(function, *arguments, on="cpu", env=None):
 
 
 def run_engine(job, model, *arguments, on="cpu", env=None, **options):
-    """Return `job(llm, *arguments)` for a new `vllm.LLM` with these options, and `graphs`."""
+    """Return `job(llm, *arguments)` for a new `vllm.LLM` with these options, and `graphs`.
+
+    Over the double, only `graphs="by default"` runs the vendor's compiler and fusion passes.
+    """
     start = functools.partial(with_engine, job, model, *arguments, on=on, **options)
     return in_process(start, on=on, env=env)
 
@@ -135,7 +138,7 @@ def with_engine(job, model, *arguments, on="cpu", graphs=False, **options):
         if on == "cpu":
             _compile_in_pieces()
         options = {"enforce_eager": False, "compilation_config": GRAPH_SIZES} | options
-        if on in ascend.CHIPS:
+        if on in ascend.CHIPS and graphs != "by default":
             options["additional_config"] = ascend.GRAPH_CONFIG | options.get(
                 "additional_config", {}
             )

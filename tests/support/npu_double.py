@@ -28,17 +28,22 @@ from torch.utils._pytree import tree_leaves
 
 VENDOR = Path(sys.prefix) / "vendor"
 SOC_VERSIONS = {"310P": 202, "A2": 223, "A3": 253, "950": 260}
+ND, NZ = 2, 29
 HALF = (torch.float16, torch.bfloat16)
 _OPERATORS = {}
 # These also take meta tensors, so that calls can be counted at real sizes.
 _SHAPES_ONLY = (
     "npu_dynamic_quant",
+    "npu_format_cast",
     "npu_grouped_matmul",
+    "npu_grouped_matmul_swiglu_quant",
+    "npu_moe_init_routing_v2",
     "npu_quant_matmul",
+    "npu_swiglu",
     "npu_rotate_quant",
     "npu_weight_quant_batchmatmul",
 )
-_LIBRARY = torch.library.Library("npu_double", "FRAGMENT")
+LIBRARY = torch.library.Library("npu", "FRAGMENT")
 
 
 class Refused(RuntimeError):
@@ -64,10 +69,10 @@ def schemas():
 
 
 @functools.cache
-def _bound(name):
+def bound(name):
     """Let torch's dispatcher parse the arguments, as it does for the real operator."""
-    _LIBRARY.define(schemas()[name])
-    bound = getattr(torch.ops.npu_double, name).default
+    LIBRARY.define(schemas()[name])
+    overload = getattr(torch.ops.npu, name).default
 
     def kernel(*args, **kwargs):
         if name not in _OPERATORS:
@@ -79,14 +84,14 @@ def _bound(name):
             double.fault = f"{name} faulted in the task queue"
             double.synchronize()
         check_dtypes(double.chip, name, (args, kwargs))
-        rest = bound._schema.arguments[len(args) :]
+        rest = overload._schema.arguments[len(args) :]
         defaults = [kwargs.get(argument.name, argument.default_value) for argument in rest]
         return _OPERATORS[name](double.chip, *args, *defaults)
 
-    _LIBRARY.impl(name, kernel, "CPU")
+    LIBRARY.impl(name, kernel, "CPU")
     if name in _SHAPES_ONLY:
-        _LIBRARY.impl(name, kernel, "Meta")
-    return bound
+        LIBRARY.impl(name, kernel, "Meta")
+    return overload
 
 
 def check_dtypes(chip, name, values):
@@ -103,6 +108,7 @@ class NpuDouble(types.ModuleType):
         self.chip = chip
         self.calls = []
         self.templates = []  # For each matmul, CANN's template and its workspace bytes.
+        self.formats = []  # For each matmul on int8 inputs, its weight's format.
         self.faulty, self.fault = set(), None  # Operators that would fault, and the first that did.
         self.jit = chip == "310P"  # Whether operators are compiled as they are called.
         self.npu = types.SimpleNamespace(
@@ -114,7 +120,7 @@ class NpuDouble(types.ModuleType):
     def __getattr__(self, name):
         if name not in schemas():
             raise AttributeError(f"torch_npu has no operator {name}")
-        return _bound(name)
+        return bound(name)
 
     def synchronize(self, *_):
         """As on a chip, a fault in the task queue is final for the process."""
@@ -129,7 +135,7 @@ class NpuDouble(types.ModuleType):
 @contextlib.contextmanager
 def installed(chip):
     schemas()
-    importlib.import_module("tests.support.npu_matmul")
+    importlib.import_module("tests.support.ascend.operators.experts")
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(sys.modules, "torch_npu", NpuDouble(chip))
         patch.setattr(torch.cpu, "synchronize", sys.modules["torch_npu"].synchronize)
@@ -171,6 +177,13 @@ def npu_swiglu(chip, x, dim):
 
 @operator
 def npu_format_cast(chip, x, acl_format, customize_dtype, input_dtype):
-    """The format changes how a tensor is stored, not its values."""
-    require(acl_format in (2, 29), "the double knows ND and NZ only")
-    return x.clone()
+    """The format belongs to the storage, so a view keeps it and a copy is ND."""
+    require(acl_format in (ND, NZ), "the double knows ND and NZ only")
+    x = x.clone()
+    x.untyped_storage().nz_of = x.dtype if acl_format == NZ else None
+    return x
+
+
+def nz_of(x):
+    """Return the dtype for which a tensor's storage was tiled, or None if it is ND."""
+    return getattr(x.untyped_storage(), "nz_of", None)

@@ -8,7 +8,7 @@ import sys
 
 import torch
 
-from tests.support.npu_double import HALF, operator, require
+from tests.support.npu_double import HALF, ND, NZ, nz_of, operator, require
 
 LONGEST = 65535
 # The schemas turn dtypes into numbers.
@@ -17,6 +17,10 @@ _DTYPES = {1: torch.int8, 3: torch.int32, 5: torch.float16, 6: torch.float32, 15
 
 def _note(template, workspace=0):
     sys.modules["torch_npu"].templates.append((template, workspace))
+
+
+def _note_format(weight):
+    sys.modules["torch_npu"].formats.append(NZ if nz_of(weight) else ND)
 
 
 def _unpack(words):
@@ -105,10 +109,10 @@ def npu_dynamic_quant(chip, x, smooth, groups, dtype, mode, _):
     plain = smooth is None and groups is None and dtype in (None, 1) and mode == "pertoken"
     require(plain, "not in the double")
     require(x.dtype in HALF and x.ndim >= 2, "x must have rows of 16-bit floats")
-    return _rounded(x.float())
+    return round_rows(x.float())
 
 
-def _rounded(x):
+def round_rows(x):
     steps = x.abs().amax(-1) / 127
     return (x / steps[..., None]).nan_to_num().round().to(torch.int8), steps
 
@@ -118,17 +122,18 @@ def npu_rotate_quant(chip, x, rotation, alpha, dtype, axis, mode, algorithm, mos
     require(chip in ("A2", "A3"), "int8 from npu_rotate_quant is for A2 and A3")
     plain = (alpha, dtype, axis, mode, algorithm, most, transposed)
     require(plain == (None, 1, -1, "rint", 0, 0, False), "not in the double")
-    require(x.dtype in HALF and x.ndim == 2 and x.numel(), "x must be a matrix of 16-bit floats")
+    require(x.dtype in HALF and x.ndim == 2, "x must be a matrix of 16-bit floats")
     block, depth = len(rotation), x.shape[1]
     square = rotation.shape == (block, block) and 16 <= block <= 1024
     require(square and rotation.dtype == x.dtype, "rotation: 16 to 1024 square, in the dtype of x")
     require(128 <= depth <= 16000, "K must be 128 to 16000")
     require(depth % block == depth % 8 == 0, "K must be a multiple of the block and of 8")
     _note("rotate", 2 * 4 * x.numel())
-    return _rounded((x.float().reshape(-1, block) @ rotation.float()).view(x.shape))
+    rotated = (x.float().reshape(-1, block) @ rotation.float()).to(x.dtype)
+    return round_rows(rotated.float().view(x.shape))
 
 
-def _integer_product(x, weight, scale, steps):
+def integer_product(x, weight, scale, steps):
     require(x.dtype == weight.dtype == torch.int8, "x and weight must be int8")
     require(scale.shape == weight.shape[1:], "shape of scale")
     require((steps.dtype, steps.shape) == (torch.float32, x.shape[:1]), "per-token scale")
@@ -147,15 +152,16 @@ def npu_quant_matmul(chip, x, weight, scale, offset, steps, bias, dtype, *unused
     require(
         scale.dtype == torch.float32 or scale.dtype == dtype == torch.bfloat16, "dtype of scale"
     )
-    result = _integer_product(x, weight, scale, steps)
+    result = integer_product(x, weight, scale, steps)
     if bias is not None:
         require(bias.dtype in (dtype, torch.float32) and bias.shape == scale.shape, "bias")
         result += bias
     _note("quant")
+    _note_format(weight)
     return result.to(dtype)
 
 
-def _spans(groups, counted, experts, tokens):
+def spans(groups, counted, experts, tokens):
     require(groups.dtype == torch.int64 and groups.shape == (experts,), "an int64 for each expert")
     require(experts <= 1024, "at most 1024 groups")
     ends = (
@@ -174,9 +180,9 @@ def npu_quant_grouped_matmul_dequant(chip, x, weight, scale, ends, *rest):
     require(depth == x.shape[1] and depth % 16 == width % 16 == 0, "K and N: multiples of 16")
     require((scale.dtype, scale.shape) == (torch.float32, (experts, width)), "weight_scale")
     out = x.new_zeros((len(x), width))
-    for e, span in enumerate(_spans(ends, False, experts, len(x))):
-        rounded, steps = _rounded(x[span].float())
-        out[span] = _integer_product(rounded, weight[e].T, scale[e], steps)
+    for e, span in enumerate(spans(ends, False, experts, len(x))):
+        rounded, steps = round_rows(x[span].float())
+        out[span] = integer_product(rounded, weight[e].T, scale[e], steps)
     return out
 
 
@@ -216,24 +222,35 @@ def _w4a8(chip, x, values, scale, bias, steps, counts, dtype):
     )
     scales = scale.contiguous().view(torch.float32)[..., 0::2]
     out = x.new_zeros((len(x), width), dtype=dtype)
-    for e, span in enumerate(_spans(counts, True, experts, len(x))):
+    for e, span in enumerate(spans(counts, True, experts, len(x))):
         if span.start != span.stop:
             shifted = (x[span].float() - 8) @ values[e].float()
             out[span] = (shifted * scales[e] + bias[e]) * steps[span, None]
     x.fill_(-1)
-    # x is rewritten, and both terms' sums pass through the workspace in 16 bits.
-    _note("grouped w4a8", 2 * x.numel() + 2 * 2 * 2 * len(x) * width)
+    if len(x) > experts * width // 4:  # Every weight passes through the workspace as int8.
+        _note("grouped w4a8 as int8", 2 * values.numel())
+    else:  # x is rewritten, and both terms' sums pass through it in 16 bits.
+        _note("grouped w4a8", 2 * x.numel() + 2 * 2 * 2 * len(x) * width)
     return out
+
+
+def stacked(tensors, each):
+    """A list has one stack of experts, or else a tensor for `each` of them."""
+    if not tensors:
+        return None
+    require(len(tensors) <= 128 if each else len(tensors) == 1, "one stack, or 128 experts at most")
+    return torch.stack(list(tensors)) if each else tensors[0]
 
 
 @operator
 def npu_grouped_matmul(chip, *arguments):
     lists, groups, dtype = arguments[:8], arguments[8], arguments[17]
     split, kind, list_type = arguments[12:15]
-    require(all(not tensors or len(tensors) == 1 for tensors in lists), "lists of one tensor")
-    x, weight, bias, scale, offset, anti_scale, anti_offset, steps = (
-        t[0] if t else None for t in lists
-    )
+    require(len(lists[0]) == 1 and len(lists[7] or [0]) == 1, "one x, and one per_token_scale")
+    (x,), steps, each = lists[0], (lists[7] or [None])[0], lists[1][0].ndim == 2
+    weight, bias, scale, offset, anti_scale, anti_offset = (stacked(t, each) for t in lists[1:7])
+    if x.dtype == torch.int8:
+        _note_format(lists[1][0])
     require(split in (2, 3) and kind == 0 and list_type in (0, 1), "split_item or group_type")
     require(x.ndim == 2 and x.is_contiguous() and weight.ndim == 3, "x must not be transposed")
     require(offset is None, "not in the double")
@@ -258,11 +275,11 @@ def npu_grouped_matmul(chip, *arguments):
         wanted = torch.float32 if x.dtype == torch.bfloat16 else x.dtype
         require((bias.dtype, bias.shape) == (wanted, (experts, width)), "dtype or shape of bias")
     out = x.new_zeros((len(x), width), dtype=dtype)
-    for e, span in enumerate(_spans(groups, list_type, experts, len(x))):
+    for e, span in enumerate(spans(groups, list_type, experts, len(x))):
         if span.start == span.stop:
             continue
         if scale is not None:
-            result = _integer_product(x[span], values[e], scale[e], steps[span])
+            result = integer_product(x[span], values[e], scale[e], steps[span])
         elif anti_scale is not None:
             shift = None if anti_offset is None else anti_offset[e]
             result = x[span].float() @ _dequantized(values[e], anti_scale[e], shift, x.dtype)

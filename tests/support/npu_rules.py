@@ -8,7 +8,7 @@ import torch
 from torch import bfloat16, float8_e4m3fn, float16, float32, int8, int16, int32, int64, uint8
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.support.npu_double import check_dtypes, require
+from tests.support.npu_double import check_dtypes, nz_of, require
 
 SMALL = 255  # Elements.
 _FLOATS = {float16, bfloat16, float32}
@@ -72,6 +72,8 @@ class GraphRules(TorchDispatchMode):
         require(not waits & set(function.tags), f"{name}: the host would wait for the device")
         require(name != "aten::lift_fresh", f"{name}: a copy from the host")
         require(self.chip != "310P" or "rshift" not in name, f"{name}: no right shift")
+        if name in ("aten::clone", "aten::_to_copy"):
+            require(nz_of(args[0]) in (None, args[0].dtype), f"{name}: NZ of another dtype")
         result = function(*args, **kwargs)
         if not function.is_view:
             check_dtypes(self.chip, name, (args, kwargs, result))

@@ -77,6 +77,8 @@ def _examine(report: dict[str, Any], dtype_name: str | None) -> None:
     with torch.inference_mode():
         for finding in survey.survey(device, dtype, report["problems"]):
             report["kernels"].append(dataclasses.asdict(finding))
+        for finding in survey.of_ascend(device, dtype, report["problems"]):
+            report.setdefault("ascend", []).append(dataclasses.asdict(finding))
     report["fastest"] = survey.fastest([survey.Finding(**found) for found in report["kernels"]])
 
 
@@ -103,9 +105,12 @@ def _as_text(report: dict[str, Any]) -> str:
         lines += [f"{'no' if problem else 'yes':<5}{name}" for name, problem in features.items()]
     if report["kernels"]:
         row = "{:<14}{:>6}  {:<24}{:>8}{:>8}".format
-        lines += ["", "Speed is against a dense {} × {} matrix.".format(*report["matrix"])]
+        lines += [
+            "",
+            "Speed is against a dense {} × {} matrix, or dense experts.".format(*report["matrix"]),
+        ]
         lines.append(row("Format", "Tokens", "Kernel", "Error", "Speed"))
-        for found in report["kernels"]:
+        for found in (*report["kernels"], *report.get("ascend", ())):
             error = "failed" if found["error"] is None else f"{found['error']:.1e}"
             speed = "failed" if found["speed"] is None else f"{found['speed']:.2f}×"
             lines.append(row(found["kernel"], found["tokens"], found["route"], error, speed))

@@ -25,9 +25,11 @@ def usual_dtype(device: torch.device) -> torch.dtype:
     return torch.float16 if old else torch.bfloat16
 
 
-def pool(operands: Operands, device: torch.device) -> list[Operands]:
-    copies = -(-POOL_BYTES // sum(tensor.nbytes for tensor in operands))
-    return [[tensor.to(device, copy=True) for tensor in operands] for _ in range(copies)]
+def pool(prepare: Callable[[], Operands]) -> list[Operands]:
+    """Each is prepared anew, since a copy of Ascend's NZ storage would be in another format."""
+    first = prepare()
+    count = -(-POOL_BYTES // sum(tensor.nbytes for tensor in first))
+    return [first, *(prepare() for _ in range(count - 1))]
 
 
 def over(copies: Sequence[Operands], call: Callable[..., object]) -> Work:

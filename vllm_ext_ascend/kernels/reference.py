@@ -5,6 +5,7 @@ from torch.nn import functional
 
 from vllm_ext_ascend.kernels.base import Matmul, Operands
 from vllm_ext_ascend.kernels.blocks import EXPANDED_WEIGHTS, BlockedKernel
+from vllm_ext_ascend.kernels.rotating import shared_rotation, times_blocks
 from vllm_ext_ascend.weights.weight import QuantizedWeight
 
 
@@ -17,8 +18,15 @@ class Reference(BlockedKernel):
     def takes(cls, matmul: Matmul, device: torch.device) -> bool:
         return True
 
+    def prepare_block(self, weight: QuantizedWeight) -> Operands:
+        if weight.scheme.rotation:  # Now, since a graph cannot copy it from the host.
+            self._rotation = shared_rotation(weight.scheme, torch.float32, self.device)
+        return super().prepare_block(weight)
+
     def apply_block(
         self, x: torch.Tensor, operands: Operands, bias: torch.Tensor | None
     ) -> torch.Tensor:
-        dense = QuantizedWeight(self.matmul.scheme, *operands).dequantize()
+        dense = QuantizedWeight(self.matmul.scheme.unrotated, *operands).dequantize()
+        if self.matmul.scheme.rotation:
+            dense = times_blocks(dense, self._rotation.T)
         return functional.linear(x, dense.to(x.dtype), bias)

@@ -9,20 +9,25 @@ import torch
 
 from vllm_ext_ascend.kernels.base import Kernel, Matmul, Operands
 from vllm_ext_ascend.weights.rotation import rotation_matrix
+from vllm_ext_ascend.weights.scheme import Scheme
 from vllm_ext_ascend.weights.weight import QuantizedWeight
 
-_MATRICES: dict[tuple[int | None, torch.dtype, torch.device], torch.Tensor] = {}
+_MATRICES: dict[tuple[object, ...], torch.Tensor] = {}
 
 
-def shared_rotation(kernel: Kernel) -> torch.Tensor:
+def shared_rotation(scheme: Scheme, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """Return the one matrix for all layers of this block, having written it anew.
 
     Call it as each weight is prepared: level-2 sleep discards the matrix with the weights.
     """
-    block, dtype = kernel.matmul.scheme.rotation, kernel.matmul.dtype
-    fresh = rotation_matrix(block or 1).to(dtype).to(kernel.device)
+    kind = scheme.rotation or 1, scheme.signs
+    fresh = rotation_matrix(*kind).to(dtype).to(device)
     with torch.inference_mode():
-        return _MATRICES.setdefault((block, dtype, kernel.device), fresh).copy_(fresh)
+        return _MATRICES.setdefault((*kind, dtype, device), fresh).copy_(fresh)
+
+
+def times_blocks(x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
+    return (x.reshape(-1, len(matrix)) @ matrix).view(x.shape)
 
 
 class Rotating(Kernel):
@@ -42,25 +47,22 @@ class Rotating(Kernel):
         return cls.kind.takes_experts(_unrotated(matmul), device)
 
     def prepare(self, weight: QuantizedWeight) -> Operands:
-        self._matrix = shared_rotation(self)
+        self._matrix = shared_rotation(self.matmul.scheme, self.matmul.dtype, self.device)
         return self.inner.prepare(weight.under(weight.scheme.unrotated))
 
     def prepare_experts(self, stacked: QuantizedWeight) -> Operands:
-        self._matrix = shared_rotation(self)
+        self._matrix = shared_rotation(self.matmul.scheme, self.matmul.dtype, self.device)
         return self.inner.prepare_experts(stacked.under(stacked.scheme.unrotated))
 
     def apply(self, x: torch.Tensor, operands: Operands, bias: torch.Tensor | None) -> torch.Tensor:
-        return self.inner.apply(self._rotated(x), operands, bias)
+        return self.inner.apply(times_blocks(x, self._matrix), operands, bias)
 
     def apply_experts(self, x: torch.Tensor, ids: torch.Tensor, stacked: Operands) -> torch.Tensor:
-        return self.inner.apply_experts(self._rotated(x), ids, stacked)
+        return self.inner.apply_experts(times_blocks(x, self._matrix), ids, stacked)
 
     def apply_sorted(self, x: torch.Tensor, *arguments: Any, **options: Any) -> torch.Tensor:
         """For Ascend's grouped kernels."""
-        return self.inner.apply_sorted(self._rotated(x), *arguments, **options)
-
-    def _rotated(self, x: torch.Tensor) -> torch.Tensor:
-        return (x.reshape(-1, len(self._matrix)) @ self._matrix).view(x.shape)
+        return self.inner.apply_sorted(times_blocks(x, self._matrix), *arguments, **options)
 
     def token_counts(self) -> Sequence[int]:
         return self.inner.token_counts()

@@ -28,6 +28,6 @@ def sample_rows(matmul: Matmul, generator: torch.Generator) -> QuantizedWeight:
     return QuantizedWeight(scheme, codes, scales, zeros)
 
 
-def sample_weight(matmul: Matmul) -> QuantizedWeight:
+def sample_weight(matmul: Matmul, *experts: int) -> QuantizedWeight:
     rows = sample_rows(matmul, torch.Generator().manual_seed(0))
-    return rows[torch.arange(matmul.rows) % PERIOD]
+    return rows[(torch.arange(matmul.rows) % PERIOD).expand(*experts, -1)]

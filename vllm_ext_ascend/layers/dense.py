@@ -15,7 +15,7 @@ from torch import nn
 from vllm_ext_ascend.constants import METHOD
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.files.loading import RESTORE
-from vllm_ext_ascend.layers import linear, parameters
+from vllm_ext_ascend.layers import linear, mlp, parameters
 from vllm_ext_ascend.planning.options import Options
 from vllm_ext_ascend.weights.conversion import convert_into, scale_dtype
 from vllm_ext_ascend.weights.layout import Role, StoredModule
@@ -56,8 +56,11 @@ def add_parameters(
 
 def round_into(
     target: QuantizedWeight, rows: slice, tensor: torch.Tensor, cut: Callable[[torch.Tensor], Any]
-) -> None:
-    """`cut` writes this rank's share of `tensor` to those `rows` of a matrix like `target`."""
+) -> torch.Tensor | None:
+    """`cut` writes this rank's share of `tensor` to those `rows` of a matrix like `target`.
+
+    Return that matrix, unless the weights are only being counted.
+    """
     if not tensor.is_floating_point() or tensor.element_size() < 2:
         raise InputError(
             f"the checkpoint has weights of {tensor.dtype}, but config.json has no "
@@ -66,11 +69,12 @@ def round_into(
     if target.codes.is_meta:  # A reload first counts the elements that each call copies.
         for part in (target.codes[rows], target.scales[rows]):
             part.copy_(torch.empty_like(part))
-        return
+        return None
     buffer = tensor.new_empty((target.rows, target.columns))
     buffer[rows] = 0  # A share may end in padding.
     cut(buffer)
     convert_into(target[rows], buffer[rows])
+    return buffer
 
 
 def whole(layer: nn.Module, module: StoredModule, prefix: str = "") -> QuantizedWeight:
@@ -112,7 +116,9 @@ class RoundedLinearMethod(linear.QuantizedLinearMethod):
             layer.weight_loader(view, tensor, *(() if shard is None else (shard,)))
 
         rows = slice(starts[shards[0]], starts[shards[-1] + 1])
-        round_into(parameters.loaded_weight(layer, self.module), rows, tensor, cut)
+        target = parameters.loaded_weight(layer, self.module)
+        if (share := round_into(target, rows, tensor, cut)) is not None:
+            mlp.saw(layer, target[rows], share, rows.start)
 
     def process_weights_after_loading(self, layer: Any) -> None:
         self._prepare(layer, [whole(layer, self.module)], STORED)

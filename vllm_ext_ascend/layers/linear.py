@@ -1,18 +1,18 @@
 """Quantized linear layers, of any layout and on any kernel."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.nn import functional
 from vllm.distributed import get_tp_group
-from vllm.model_executor.layers.linear import LinearMethodBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase, UnquantizedLinearMethod
 
 from vllm_ext_ascend import kernels
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.files.loading import RESTORE
-from vllm_ext_ascend.layers import parameters
+from vllm_ext_ascend.layers import mlp, parameters
 from vllm_ext_ascend.layers.report import report
 from vllm_ext_ascend.planning.options import Options
 from vllm_ext_ascend.weights.conversion import converted
@@ -106,6 +106,8 @@ class QuantizedLinearMethod(LinearMethodBase):
     def process_weights_after_loading(self, layer: Any) -> None:
         module, loaded = self.module, self._loaded_weights(layer)
         weights = [self._held(weight) for weight in loaded]
+        if self._order is None:
+            mlp.saw(layer, weights[0], loaded[0])
         if weights[0].codes is not loaded[0].codes:
             parameters.release(layer, module)
         del loaded
@@ -123,9 +125,17 @@ class QuantizedLinearMethod(LinearMethodBase):
             kernel, first = kernels.select(matmul, weight.codes.device), len(operands)
             operands += kernel.prepare(weight)
             self._steps.append((kernel, slice(first, len(operands))))
-        self._names = parameters.keep_operands(layer, self.module, operands)
         name = getattr(layer, "prefix", self.module.name)
+        self._names = parameters.keep_operands(layer, self.module, operands)
+        if isinstance(layer, LinearBase):
+            self._names[0] = parameters.withhold(layer, self._names[0], name)
         report(name, stored, kernel, operands, sum(self._sizes) * self._columns)
+        self._selected = kernel
+
+    def replace_kernel(self, own: Callable[[kernels.Kernel], kernels.Kernel]) -> None:
+        """In a layer that was rotated as it loaded. The new kernel reads the same operands."""
+        if self._order is None and self._selected.matmul.scheme.signs:
+            self._steps = [(own(self._selected), self._steps[0][1])]
 
     def _loaded_weights(self, layer: Any) -> list[QuantizedWeight]:
         """Return the whole weight, or its projections if they order their columns differently."""

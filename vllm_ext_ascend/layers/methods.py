@@ -62,9 +62,9 @@ def _experts_method(
     weights: ExpertWeights, layer: Any, ascend_options: dict[str, Any]
 ) -> QuantizeMethodBase:
     if weights.options.on_ascend:
-        from vllm_ext_ascend.layers.experts.ascend import AscendExpertsMethod
+        from vllm_ext_ascend.layers.experts.ascend import ascend_method
 
-        return AscendExpertsMethod(weights, layer.moe_config, **ascend_options)
+        return ascend_method(weights, layer.moe_config, ascend_options)
     if current_platform.is_cuda_alike():
         from vllm_ext_ascend.layers.experts.cuda import gpu_method
 

@@ -9,6 +9,7 @@ from vllm.model_executor.layers.linear import LinearBase
 
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.files.loading import RESTORE
+from vllm_ext_ascend.layers import mlp
 from vllm_ext_ascend.layers.config import ExtAscendConfig
 from vllm_ext_ascend.layers.cpu import take_dense_heads
 from vllm_ext_ascend.layers.embedding import QuantizedEmbeddingMethod, compress_embeddings
@@ -31,6 +32,7 @@ def prepare(model: nn.Module, config: ExtAscendConfig, model_config: ModelConfig
     if config.options.device == "cpu":
         take_dense_heads(model)
     if config.options.on_ascend:
+        mlp.watch(model)
         for module in model.modules():
             _keep_latent_attention_unfused(getattr(module, "impl", None))
 

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from vllm_ext_ascend.errors import InputError
+from vllm_ext_ascend.layers.withheld import withheld
 from vllm_ext_ascend.weights.layout import Role, StoredModule
 from vllm_ext_ascend.weights.weight import QuantizedWeight
 
@@ -103,18 +104,32 @@ def keep_operands(
 ) -> list[str]:
     """Replace the loaded parameters, and return the new ones' names.
 
-    They take the old names first, since LoRA and others look for a layer's weight under those.
+    The first takes the codes' name, under which LoRA looks for a layer's device. No other keeps its
+    name, since vllm-ascend takes a layer with a `weight_scale` for one of its own.
     """
     names = [prefix + module.leaf(role) for role in FIELDS if role in module.leaves.values()]
     loaded = {name: layer._parameters.pop(name) for name in names}
-    names += [f"{prefix}operand_{index}" for index in range(len(names), len(operands))]
+    names[1:] = [f"{prefix}operand_{index}" for index in range(1, len(operands))]
     for name, operand in zip(names, operands, strict=False):
-        parameter = loaded.get(name)
-        if parameter is None or not _same(parameter, operand):
-            parameter = nn.Parameter(operand, requires_grad=False)
-            vars(parameter)["weight_loader"] = _refuse_update
-        layer.register_parameter(name, parameter)
+        if (parameter := loaded.get(name)) is not None and _same(parameter, operand):
+            layer.register_parameter(name, parameter)
+        else:
+            keep(layer, name, operand)
     return names[: len(operands)]
+
+
+def keep(layer: nn.Module, name: str, operand: torch.Tensor) -> None:
+    parameter = nn.Parameter(operand, requires_grad=False)
+    vars(parameter)["weight_loader"] = _refuse_update
+    layer.register_parameter(name, parameter)
+
+
+def withhold(layer: nn.Module, codes: str, name: str) -> str:
+    """Move the codes out of the model's reach, and return their new name."""
+    keep(layer, "operand_0", held := layer.get_parameter(codes).data)
+    layer.register_parameter(codes, withheld(held, name))
+    vars(getattr(layer, codes))["weight_loader"] = _refuse_update
+    return "operand_0"
 
 
 def _same(one: torch.Tensor, other: torch.Tensor) -> bool:

@@ -32,7 +32,10 @@ def reload_weights(
 ) -> None:
     """A folder or a list is checked before any weight changes, and a stream as it passes."""
     config, weights = worker.vllm_config.quant_config, weights_iterator
-    if isinstance(config, ExtAscendConfig) and weights is None:
+    ours = isinstance(config, ExtAscendConfig)
+    if ours and any(hasattr(layer, "w13_weight_list") for layer in worker.get_model().modules()):
+        raise InputError("experts that move between ranks cannot be reloaded; start a new server")
+    if ours and weights is None:
         model = worker.model_config
         path, revision = (weights_path, None) if weights_path else (model.model, model.revision)
         if difference := _difference(config, path, revision):

@@ -2,12 +2,12 @@
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from vllm.config import get_current_vllm_config_or_none
 
-from vllm_ext_ascend.kernels import Kernel
+from vllm_ext_ascend.kernels import Kernel, Matmul
 from vllm_ext_ascend.logs import logger
 from vllm_ext_ascend.weights.scheme import Scheme
 
@@ -17,16 +17,20 @@ def report(
 ) -> None:
     """`held` are the tensors in which the layer `name` holds this many `weights`."""
     matmul = kernel.matmul
-    share = sum(tensor.nbytes for tensor in held) / (weights * matmul.dtype.itemsize)
-    scheme = _held_as(stored, matmul.scheme)
-    _log_once(
-        f"{_kind(name)}: {scheme} on the {kernel.label} kernel, {share:.3f} of its dense bytes"
-    )
+    report_held(name, stored, f"the {kernel.label}", matmul, held, weights)
     # A graph that was compiled for other kernels has other operands.
     if (config := get_current_vllm_config_or_none()) and config.model_config:
         hf_config = config.model_config.hf_config
         known = getattr(hf_config, "ext_ascend_kernels", [])
         hf_config.ext_ascend_kernels = sorted({*known, f"{kernel.name}: {matmul}"})
+
+
+def report_held(
+    name: str, stored: str, kernel: str, matmul: Matmul, held: Iterable[torch.Tensor], weights: int
+) -> None:
+    share = sum(tensor.nbytes for tensor in held) / (weights * matmul.dtype.itemsize)
+    scheme = _held_as(stored, matmul.scheme)
+    _log_once(f"{_kind(name)}: {scheme} on {kernel} kernel, {share:.3f} of its dense bytes")
 
 
 def report_experts(name: str, stored: str, scheme: Scheme, backend: str) -> None:

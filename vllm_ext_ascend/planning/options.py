@@ -10,7 +10,17 @@ from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.planning.chips import ASCEND, FUSED_ROTATION
 from vllm_ext_ascend.weights.fp8_int4 import INT4
 from vllm_ext_ascend.weights.layout import Layout
-from vllm_ext_ascend.weights.scheme import FP8, INT8, ROTATIONS, W4A8, W8A8, Inputs, Scheme, rotated
+from vllm_ext_ascend.weights.scheme import (
+    FP8,
+    INT8,
+    ROTATIONS,
+    W4A8,
+    W8A8,
+    Inputs,
+    Scheme,
+    rotated,
+    rotated_for_ascend,
+)
 
 if TYPE_CHECKING:
     import torch
@@ -53,23 +63,38 @@ class Options:
             return self._as_stored(stored)
         if self.chip == "310P":
             return INT8
+        if self.on_ascend:
+            return rotated_for_ascend(W8A8, columns)
         # Massive inputs reach an MLP's second matrix, which needs the widest block. Its extra step
         # costs least there too, since the compiler can fuse it with the activation.
         second = self.device == "cuda" and columns > rows
         return rotated(W8A8, rows, columns, ROTATIONS[-1] if second else self._widest)
 
-    def experts(self, stored: Scheme | None, rows: int, columns: int, dtype: torch.dtype) -> Scheme:
+    def experts(
+        self,
+        stored: Scheme | None,
+        rows: int,
+        columns: int,
+        dtype: torch.dtype,
+        second: bool = False,
+    ) -> Scheme:
+        """`second` is the down projection."""
         if stored and not self._converts(stored, dtype, experts=True):
             return self._as_stored(stored)
         if not self.rotates_experts:
             return INT8
         if self.int4_experts and stored and stored.rotation and stored.unrotated == W4A8:
             return stored  # Rounding it again would lose as much again.
-        int4 = rotated(W4A8, rows, columns, _INT4_ROTATION)
+        if self.on_ascend:
+            int4, int8 = (rotated_for_ascend(scheme, columns) for scheme in (W4A8, W8A8))
+        else:
+            int4 = rotated(W4A8, rows, columns, _INT4_ROTATION)
+            int8 = rotated(W8A8, rows, columns, self._widest)
         # One scale a row is too coarse for int4 that is not rotated.
         if self.int4_experts and int4.rotation:
             return int4
-        return rotated(W8A8, rows, columns, self._widest)
+        # vllm-ascend's fused operator rounds the second matmul's inputs as it makes them.
+        return W8A8 if second and self.on_ascend and self.chip != "310P" else int8
 
     def table(self, stored: Scheme, dtype: torch.dtype) -> Scheme:
         """For an embedding that is the output layer too. A lookup needs it unrotated."""

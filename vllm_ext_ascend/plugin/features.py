@@ -30,6 +30,8 @@ _PROCESSOR = "vllm.model_executor.layers.logits_processor:LogitsProcessor"
 _POOLING = "vllm.entrypoints.pooling.base.io_processor:PoolingIOProcessor"
 _GDN = "vllm.v1.attention.backends.gdn_attn:GDNAttentionMetadataBuilder"
 _V2_RUNNER = "vllm.v1.worker.gpu.model_runner:GPUModelRunner"
+_SCHEMES = "vllm_ascend.quantization.methods"
+_W4A8 = f"{_SCHEMES}.w4a8.w4a8:AscendW4A8DynamicFusedMoEMethod"
 _SIDE_FILES = "With no index, it loads every safetensors file, even a head file."
 
 
@@ -127,9 +129,24 @@ COMPRESSED_WEIGHTS = Feature(
         ),
         Hook(
             _VENDORS_DETECTION,
-            "plugin.vendor_config:unfuse_experts",
+            "plugin.vendor_config:fit_options",
             "The one call that follows the reading of a checkpoint's headers, and comes before "
             "vllm-ascend reads its own options.",
+        ),
+        Hook(
+            f"{_LOADERS}.base_loader:BaseModelLoader.load_model",
+            "layers.massive:after_loading",
+            "No layer's own step sees the other layers of its MLP, or other ranks.",
+        ),
+        Hook(
+            f"{_LOADERS}.reload.layerwise:finalize_layerwise_processing",
+            "layers.massive:after_reloading",
+            "The last step of every kind of reload.",
+        ),
+        Hook(
+            "vllm_ascend.lora.fused_moe:AscendFusedMoEWithLoRA.__init__",
+            "layers.experts.ascend:adapt_experts",
+            "An adapter on experts would read rotated tokens as plain ones.",
         ),
         *(
             Hook(
@@ -141,6 +158,13 @@ COMPRESSED_WEIGHTS = Feature(
         ),
         *private("layers.audit", f"{_MODELS}.llama:LlamaForCausalLM", "load_weights"),
         *private("layers.experts.weights", _EXPERTS, "_map_global_expert_id_to_local_expert_id"),
+        *private(
+            "layers.experts.ascend", "vllm.lora.layers.fused_moe:FusedMoEWithLoRA", "set_lora"
+        ),
+        *private(
+            "layers.experts.vendor_int8", f"{_SCHEMES}.base:AscendMoEScheme", "_quant_hidden_states"
+        ),
+        *private("layers.experts.vendor_int8", _W4A8, "_get_mlp_weights", "_get_mlp_scale_bias"),
         *private("layers.experts.humming", _EXPERTS, "_expert_routing_tables"),
         *private("layers.load_tracer", f"{_MODELS}.utils:WeightsMapper", "apply"),
         *private("layers.methods", "vllm_ascend", "_310p"),

@@ -1,13 +1,14 @@
 """Decode a stored weight, or round it to int8 or int4 as it loads, on the device that holds it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import torch
 
 from vllm_ext_ascend.weights.layout import Role, StoredModule
 from vllm_ext_ascend.weights.packing import codes_of_values
 from vllm_ext_ascend.weights.rotation import counter_rotate
-from vllm_ext_ascend.weights.scheme import Scheme
+from vllm_ext_ascend.weights.scheme import Inputs, Scheme
 from vllm_ext_ascend.weights.weight import QuantizedWeight, widen
 
 # Weights at a time. On a CPU their float32 copies fit the cache. A device is bound by the number of
@@ -33,7 +34,8 @@ def decoded(module: StoredModule, leaves: Mapping[str, torch.Tensor]) -> torch.T
 
 def scale_dtype(scheme: Scheme, dtype: torch.dtype) -> torch.dtype:
     """Return the one that kernels take, so that no scale is rounded after its codes are chosen."""
-    return torch.float32 if scheme.rotation and dtype != torch.bfloat16 else dtype
+    integers = scheme.rotation or scheme.inputs is Inputs.INT8
+    return torch.float32 if integers and dtype != torch.bfloat16 else dtype
 
 
 def converted(
@@ -42,7 +44,7 @@ def converted(
     """Return a matrix, or a stack of them, in a `scheme` with one scale a row, for `dtype`."""
     if isinstance(source, torch.Tensor):
         (*outer, columns), device = source.shape, source.device
-    elif source.scheme.weights == scheme.weights and source.scheme.rotation == scheme.rotation:
+    elif replace(source.scheme, inputs=scheme.inputs) == scheme:
         return source.under(scheme)
     else:
         outer, columns, device = [*source.codes.shape[:-1]], source.columns, source.codes.device
@@ -56,17 +58,36 @@ def converted(
 
 def convert_into(target: QuantizedWeight, source: QuantizedWeight | torch.Tensor) -> None:
     """A dense `source` may be on the host. It goes to the device a few rows at a time."""
-    if target.codes.ndim == 3:
-        for expert in range(len(target.codes)):
-            convert_into(target[expert], source[expert])
-        return
-    at_once = _AT_ONCE_ON_A_CPU if target.codes.is_cpu else _AT_ONCE_ON_A_DEVICE
-    step = max(at_once // target.columns, 1)
-    for start in range(0, target.rows, step):
-        part = target[start : start + step]
-        codes, scales = _rounded(source[start : start + step], part)
+    pieces = _pieces(target)
+    target, source = target.flatten(end_dim=-2), source.flatten(end_dim=-2)
+    for rows in pieces:
+        part = target[rows]
+        codes, scales = _rounded(source[rows], part)
         part.codes.copy_(codes_of_values(codes, target.scheme.bits))
         part.scales.copy_(scales)
+
+
+def row_norms(weight: QuantizedWeight) -> torch.Tensor:
+    """Return each row's length on the host, up to a rotation's gain."""
+    flat = weight.flatten(end_dim=-2).under(weight.scheme.unrotated)
+    norms = [flat[rows].dequantize().norm(dim=1) for rows in _pieces(weight)]
+    return torch.cat(norms).cpu().view(weight.codes.shape[:-1])
+
+
+def dense_columns(source: QuantizedWeight | torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
+    """Return a few of a matrix's columns, in float32 on the host."""
+    if isinstance(source, torch.Tensor):
+        return source[:, columns.to(source.device)].cpu().float()
+    columns = columns.to(source.codes.device)
+    return torch.cat([source[rows].dequantize()[:, columns] for rows in _pieces(source)]).cpu()
+
+
+def _pieces(weight: QuantizedWeight) -> Iterator[slice]:
+    """Rows, counted through a stack. A piece spans experts only within an eighth of the stack."""
+    at_once = _AT_ONCE_ON_A_CPU if weight.codes.is_cpu else _AT_ONCE_ON_A_DEVICE
+    rows = weight.codes.shape[:-1].numel()
+    step = min(max(at_once // weight.columns, 1), max(weight.rows, rows // 8))
+    return (slice(start, start + step) for start in range(0, rows, step))
 
 
 def _rounded(source: QuantizedWeight | torch.Tensor, target: QuantizedWeight) -> _Rounded:
@@ -77,7 +98,7 @@ def _rounded(source: QuantizedWeight | torch.Tensor, target: QuantizedWeight) ->
         fp8_rows = source.scheme.fp8 and not source.scheme.group and not block
         dense, own = source.dequantize(), source.scales if fp8_rows else None
     if block:
-        dense = counter_rotate(dense, block)
+        dense = counter_rotate(dense, block, target.scheme.signs)
     peak = dense.abs().amax(1, keepdim=True)
     if target.scheme.bits == 4:
         # A rotated row is nearly Gaussian, unless one of its blocks outweighs the others.

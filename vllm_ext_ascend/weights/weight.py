@@ -44,9 +44,16 @@ class QuantizedWeight:
         zeros = None if self.zeros is None else self.zeros[rows]
         return QuantizedWeight(self.scheme, self.codes[rows], self.scales[rows], zeros)
 
-    def to(self, device: torch.device | str) -> "QuantizedWeight":
-        zeros = None if self.zeros is None else self.zeros.to(device)
-        return QuantizedWeight(self.scheme, self.codes.to(device), self.scales.to(device), zeros)
+    def flatten(self, end_dim: int) -> "QuantizedWeight":
+        """With -2, return stacked experts as one matrix. It is a view if they are contiguous."""
+        zeros = None if self.zeros is None else self.zeros.flatten(0, end_dim)
+        codes, scales = self.codes.flatten(0, end_dim), self.scales.flatten(0, end_dim)
+        return QuantizedWeight(self.scheme, codes, scales, zeros)
+
+    def to(self, device: torch.device | str, copy: bool = False) -> "QuantizedWeight":
+        zeros = None if self.zeros is None else self.zeros.to(device, copy=copy)
+        codes, scales = (tensor.to(device, copy=copy) for tensor in (self.codes, self.scales))
+        return QuantizedWeight(self.scheme, codes, scales, zeros)
 
     def under(self, scheme: Scheme) -> "QuantizedWeight":
         """Return the same tensors, for other inputs."""
@@ -67,7 +74,7 @@ class QuantizedWeight:
         if self.zeros is not None:
             values = values - self.zeros.float().unsqueeze(-1)
         values = (values * widen(self.scales).unsqueeze(-1)).flatten(-2)
-        return rotate(values, scheme.rotation) if scheme.rotation else values
+        return rotate(values, scheme.rotation, scheme.signs) if scheme.rotation else values
 
     def lookup(self, ids: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         """Return the rows that `ids` name, of a table with no zero points."""

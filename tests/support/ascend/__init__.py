@@ -15,7 +15,7 @@ from huggingface_hub.constants import HF_HOME
 
 CHIPS = ("A2", "A3", "950", "310P")
 PLUGINS = "ascend,ascend_kv_connector,ascend_model_loader,ascend_service_profiling,ascend_model"
-# The vendor's graph compiler and fusion passes need CANN.
+# The vendor's graph compiler and fusion passes take time to start, so most tests leave them out.
 _UNFUSED = ("enable_npugraph_ex", "fuse_norm_quant", "fuse_qknorm_rope", "fuse_muls_add")
 GRAPH_CONFIG = {"ascend_compilation_config": dict.fromkeys(_UNFUSED, False)}
 GRAPH_FLAGS = ["--additional-config", json.dumps(GRAPH_CONFIG)]
@@ -24,7 +24,8 @@ _HERE = Path(__file__).parent
 
 
 def environment(chip):
-    paths = [Path(sys.prefix) / "vendor", _HERE / "site", os.getenv("PYTHONPATH"), _HERE.parents[2]]
+    vendor = Path(sys.prefix) / "vendor"
+    paths = [vendor, vendor / "compiler", _HERE / "site", os.getenv("PYTHONPATH"), _HERE.parents[2]]
     return {
         "NPU_DOUBLE_CHIP": chip,
         "HOST_DOUBLE": "0",
@@ -36,6 +37,7 @@ def environment(chip):
         "VLLM_WORKER_MULTIPROC_METHOD": "fork",
         "VLLM_USE_AOT_COMPILE": "0",
         "VLLM_DISABLE_COMPILE_CACHE": "1",
+        "TORCHINDUCTOR_AUTOGRAD_CACHE": "0",  # vllm-ascend 0.30 is for an older torch than ours.
         ALIASING_IS_AN_ERROR: "0",  # The vendor's rotary embedding and reductions return inputs.
     }
 

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests.support.ascend.runtime import Idle
 from tests.support.npu_double import require
@@ -80,7 +80,8 @@ def launch(function, /, *args, **kwargs):
         Graph.steps = None
         result = None if Graph.updating else function(*args, **kwargs)
         Graph.steps = steps
-    steps.append((function, args, kwargs, result))
+        # A graph holds addresses, so it does not follow a tensor that is later pointed elsewhere.
+        steps.append((function, *tree_map_only(torch.Tensor, torch.detach, (args, kwargs, result))))
     return result
 
 
@@ -98,6 +99,8 @@ class _Recorder(TorchDispatchMode):
         if isinstance(function, torch._ops.HigherOrderOperator):
             with self:
                 return function.py_kernels[keys.CompositeExplicitAutograd](*args, **kwargs)
+        if function.namespace == "profiler" or torch.Tag.inplace_view in function.tags:
+            return function(*args, **kwargs)
         if function.namespace in ("vllm", "ext_ascend"):  # Python, so record what it launches.
             with self:
                 return function.redispatch(torch._C.DispatchKeySet(keys.CPU), *args, **kwargs)

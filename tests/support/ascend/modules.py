@@ -8,7 +8,7 @@ from unittest import mock
 
 _BUILDS = {"A2": "A2", "A3": "A3", "950": "A5", "310P": "_310P"}
 # SciPy is imported for a kind of attention that no test reaches.
-_MOCKED = ("torch_npu.", "acl.", "fla_npu.", "mooncake.", "scipy.", "npugraph_ex.")
+_MOCKED = ("torch_npu.", "acl.", "fla_npu.", "mooncake.", "scipy.")
 
 
 class _Importer:

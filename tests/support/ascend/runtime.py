@@ -21,7 +21,7 @@ def nothing(*_, **__):
 class Idle:
     """A stream or an event: all work is already done."""
 
-    npu_stream = cuda_stream = 0
+    npu_stream = cuda_stream = stream_id = device_index = device_type = 0
     __init__ = __exit__ = record = wait = synchronize = wait_stream = wait_event = reset = nothing
 
     def __enter__(self):
@@ -64,7 +64,8 @@ def install(npu):
         CubeMathType=types.SimpleNamespace(KEEP_DTYPE=0),
         memory=mock.MagicMock(),
     )
-    torch.npu = npu.npu = sys.modules["torch.npu"] = module
+    module.__path__ = []
+    torch.npu = npu.npu = sys.modules["torch.npu"] = sys.modules["torch_npu.npu"] = module
     torch.Tensor.npu = lambda x, *_, **__: x.clone()
     torch.Tensor.pin_memory = lambda x, *_, **__: x
     torch.Tensor.is_pinned = lambda *_, **__: True

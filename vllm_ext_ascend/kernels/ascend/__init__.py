@@ -12,7 +12,6 @@ from vllm_ext_ascend.kernels.ascend.paired import Paired
 from vllm_ext_ascend.kernels.ascend.quant import (
     GroupedDequant,
     GroupedQuant,
-    GroupedRotateQuant,
     Quant,
     QuantIfFaster,
     RotateQuant,
@@ -25,6 +24,5 @@ from vllm_ext_ascend.kernels.base import Kernel
 def kernels(device: torch.device) -> list[type[Kernel]]:
     if chip() == "310P":
         return [PerChannel, PerGroup, GroupedDequant, Expanded]
-    rounding: list[type[Kernel]] = [RotateQuant, Quant, GroupedRotateQuant, GroupedQuant]
-    rounding += [RotateW4A8, W4A8Kernel]
+    rounding: list[type[Kernel]] = [RotateQuant, Quant, GroupedQuant, RotateW4A8, W4A8Kernel]
     return [*rounding, QuantIfFaster, PerChannel, PerGroup, Grouped, GroupedApart, Paired, Expanded]

@@ -49,9 +49,7 @@ def in_nz(codes: torch.Tensor) -> torch.Tensor:
         return sys.modules["vllm_ascend.utils"].maybe_trans_nz(codes)
     import torch_npu
 
-    return (
-        codes if codes.is_meta or 1 in codes.shape[-2:] else torch_npu.npu_format_cast(codes, _NZ)
-    )
+    return codes if 1 in codes.shape[-2:] else torch_npu.npu_format_cast(codes, _NZ)
 
 
 def factors(weight: QuantizedWeight, dtype: torch.dtype) -> list[torch.Tensor]:

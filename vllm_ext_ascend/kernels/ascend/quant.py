@@ -5,16 +5,20 @@ from typing import ClassVar
 
 import torch
 
-from vllm_ext_ascend.kernels.ascend.chips import chip
+from vllm_ext_ascend.kernels.ascend import int8_experts
 from vllm_ext_ascend.kernels.ascend.grouped import Grouped
-from vllm_ext_ascend.kernels.ascend.operands import VendorKernel, in_nz, padded, vendor_bias
+from vllm_ext_ascend.kernels.ascend.operands import (
+    VendorKernel,
+    in_nz,
+    padded,
+    trimmed,
+    vendor_bias,
+)
 from vllm_ext_ascend.kernels.ascend.weight_quant import MSD_TOKENS, PerChannel
 from vllm_ext_ascend.kernels.base import Matmul, Operands, stack_each
 from vllm_ext_ascend.kernels.rotating import shared_rotation
 from vllm_ext_ascend.weights.scheme import INT8, W8A8, Inputs, Scheme
 from vllm_ext_ascend.weights.weight import QuantizedWeight, widen
-
-FUSED_COLUMNS = range(128, 16001)
 
 
 class Rounding(VendorKernel):
@@ -26,18 +30,15 @@ class Rounding(VendorKernel):
     def suits(cls, matmul: Matmul) -> bool:
         if not cls.rotates:
             return matmul.scheme == cls.scheme
-        fused = chip() in ("A2", "A3") and matmul.columns in FUSED_COLUMNS
+        fused = int8_experts.rotates_as_it_rounds(matmul.columns)
         return fused and bool(matmul.scheme.rotation) and matmul.scheme.unrotated == cls.scheme
 
     def _prepare_rounding(self) -> None:
-        self._rotation = shared_rotation(self) if self.rotates else None
+        scheme, dtype = self.matmul.scheme, self.matmul.dtype
+        self._rotation = shared_rotation(scheme, dtype, self.device) if self.rotates else None
 
-    def _round(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        import torch_npu
-
-        if self._rotation is None:
-            return torch_npu.npu_dynamic_quant(x)
-        return torch_npu.npu_rotate_quant(x, self._rotation, dst_dtype=torch.int8)
+    def _round(self, x: torch.Tensor) -> int8_experts.Rounded:
+        return int8_experts.rounded(x, self._rotation)
 
     def rounds_inputs(self, tokens: int) -> bool:
         return True
@@ -124,18 +125,12 @@ class GroupedQuant(Rounding, Grouped):
         dtype = torch.bfloat16 if self.matmul.dtype == torch.bfloat16 else torch.float32
         return [weight.codes.T, widen(weight.scales).to(dtype).view(-1)]
 
-    def multiply(self, x: torch.Tensor, operands: Operands, **options: object) -> torch.Tensor:
-        import torch_npu
-
-        (codes, scales), (rounded, steps) = operands, self._round(x)
-        return torch_npu.npu_grouped_matmul(
-            [rounded], [codes], scale=[scales], per_token_scale=[steps], **options
-        )[0]
-
-
-class GroupedRotateQuant(GroupedQuant):
-    name = "grouped rotate-quant"
-    rotates = True
+    def apply_sorted(
+        self, x: torch.Tensor, stacked: Operands, groups: torch.Tensor, counted: bool
+    ) -> torch.Tensor:
+        lists = [[tensor] for tensor in stacked]
+        out = int8_experts.product(self._round(x), lists, groups, counted, x.dtype)
+        return trimmed(out, self.matmul.rows)
 
 
 class GroupedDequant(GroupedQuant):

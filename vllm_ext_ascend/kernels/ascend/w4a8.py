@@ -1,23 +1,24 @@
 """W4A8: int4 with one scale a row meets int8 inputs in `npu_grouped_matmul`, at any batch size."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 
-from vllm_ext_ascend.kernels.ascend.grouped import Grouped, grouping
-from vllm_ext_ascend.kernels.ascend.operands import LONGEST, in_nz, padded, trimmed
-from vllm_ext_ascend.kernels.ascend.quant import FUSED_COLUMNS, Rounding
+from vllm_ext_ascend.kernels.ascend.int8_experts import FUSED_COLUMNS
+from vllm_ext_ascend.kernels.ascend.operands import LONGEST, in_nz, padded
+from vllm_ext_ascend.kernels.ascend.quant import GroupedQuant
 from vllm_ext_ascend.kernels.base import HALVES, Matmul, Operands, stack_each
 from vllm_ext_ascend.weights.packing import pack_nibbles
 from vllm_ext_ascend.weights.scheme import W4A8
 from vllm_ext_ascend.weights.weight import QuantizedWeight, widen
 
 _MOST_COLUMNS, _ALIGNMENT, _MOST_PARTS = 18432, 64, 8
-_LISTED_TOKENS = 2048
+_LISTED_TOKENS, _MOST_CHECKED_TOKENS = 2048, 12288
 
 
-class W4A8Kernel(Rounding, Grouped):
+class W4A8Kernel(GroupedQuant):
     """A linear layer is one expert. A wider one than the operator takes is a few, side by side.
 
     Operands are codes, scales and a bias that the operator needs: it multiplies by x - 8.
@@ -49,6 +50,11 @@ class W4A8Kernel(Rounding, Grouped):
         whole = cls._count_parts(matmul) == 1 and matmul.rows <= LONGEST // 64 * 64
         return whole and cls.takes(matmul, device)
 
+    @classmethod
+    def takes_unpadded(cls, matmul: Matmul) -> bool:
+        """Whether vllm-ascend's own layout of such experts suits the operator."""
+        return cls._count_parts(matmul) == 1 and not matmul.rows % _ALIGNMENT
+
     def prepare_block(self, weight: QuantizedWeight) -> Operands:
         # Each count of tokens is a view of this list, where filling a tensor would be a call. It is
         # written anew, since level-2 sleep discards it.
@@ -69,7 +75,7 @@ class W4A8Kernel(Rounding, Grouped):
         values, scales = weight.code_values(), widen(weight.scales).view(-1)
         # Each float32 scale is the low half of an int64.
         wide = torch.stack([scales, torch.zeros_like(scales)], dim=1).view(torch.int64).view(1, -1)
-        return [pack_nibbles(values.T).view(torch.int8), wide, values.float().sum(1) * scales * 8]
+        return [pack_nibbles(values.T).view(torch.int8), wide, offset_sums(values, scales)]
 
     def apply_block(
         self, x: torch.Tensor, operands: Operands, bias: torch.Tensor | None
@@ -80,26 +86,20 @@ class W4A8Kernel(Rounding, Grouped):
         else:
             counts = torch.full((parts,), tokens, dtype=torch.int64, device=x.device)
         rows = x.view(tokens, parts, -1).transpose(0, 1).flatten(0, 1).contiguous()
-        out = self.multiply(rows, operands, **grouping(x, counts, counted=True))
+        out = self.apply_sorted(rows, operands, counts, counted=True)
         out = out if parts == 1 else out.view(parts, tokens, -1).sum(0)
         return out if bias is None else out[:, : len(bias)] + bias
 
-    def apply_sorted(
-        self, x: torch.Tensor, stacked: Operands, groups: torch.Tensor, counted: bool
-    ) -> torch.Tensor:
-        """The operator reads counts, whatever it is told."""
-        counts = groups if counted else torch.cat([groups[:1], groups[1:] - groups[:-1]])
-        return trimmed(self.multiply(x, stacked, **grouping(x, counts, True)), self.matmul.rows)
-
-    def multiply(self, x: torch.Tensor, operands: Operands, **options: object) -> torch.Tensor:
-        import torch_npu
-
-        (codes, scales, sums), (rounded, steps) = operands, self._round(x)
-        return torch_npu.npu_grouped_matmul(
-            [rounded], [codes], scale=[scales], bias=[sums], per_token_scale=[steps], **options
-        )[0]
+    def token_counts(self) -> Sequence[int]:
+        """Beyond a quarter as many tokens an expert as it has rows, CANN takes another kernel."""
+        many = self.matmul.rows * 3 // 8 + 3  # The check gives an expert two thirds of them.
+        return (1, 130, many) if many <= _MOST_CHECKED_TOKENS else (1, 130)
 
 
 class RotateW4A8(W4A8Kernel):
     name = "rotate-w4a8"
     rotates = True
+
+
+def offset_sums(values: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    return values.float().sum(1) * scales * 8

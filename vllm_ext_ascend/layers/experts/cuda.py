@@ -25,7 +25,7 @@ from vllm_ext_ascend.weights.weight import QuantizedWeight
 
 def gpu_method(weights: ExpertWeights, layer: Any) -> Any:
     moe = layer.moe_config
-    schemes = [weights.scheme(prefix, moe) for prefix in (UP, DOWN)]
+    schemes = [weights.matmul(prefix, moe).scheme for prefix in (UP, DOWN)]
     if any(scheme.rotation for scheme in schemes):
         if not (obstacle := _obstacle_to_humming(layer, *schemes)):
             from vllm_ext_ascend.layers.experts.humming import HummingExpertsMethod
@@ -64,7 +64,7 @@ class VllmExpertsMethod(FusedExperts, upstream.CompressedTensorsWNA16MoEMethod):
     way_out = "pass another --moe-backend, such as marlin or triton"
 
     def __init__(self, weights: ExpertWeights, moe: Any) -> None:
-        up, down = (weights.scheme(prefix, moe).weights for prefix in (UP, DOWN))
+        up, down = (weights.matmul(prefix, moe).scheme.weights for prefix in (UP, DOWN))
         if (up.bits, up.zero_points) != (down.bits, down.zero_points):
             raise InputError(
                 f"the experts of {weights.name} are {up} and {down}, but vLLM's kernels for "

@@ -19,7 +19,7 @@ class HummingExpertsMethod(FusedExperts, upstream.HummingMoEMethod):
     way_out = f"start again with {SKIP_VARIABLE}='{humming.Humming.name}'"
 
     def __init__(self, weights: ExpertWeights, moe: Any) -> None:
-        weight, inputs = humming.schemas(weights.scheme(UP, moe))
+        weight, inputs = humming.schemas(weights.matmul(UP, moe).scheme)
         # vLLM passes a matrix's own scale on, but does not list it among the schemes that it takes.
         listed = replace(weight, weight_scale_2_type=None)
         config = upstream.HummingLayerQuantizationConfig(

@@ -78,17 +78,23 @@ class ExpertWeights:
         """Return a weight in the scheme in which it is held."""
         module = self.modules[prefix]
         stored = parameters.loaded_weight(layer, module, prefix)
-        scheme = self.options.experts(stored.scheme, stored.rows, stored.columns, self._dtype)
+        scheme = self._held(prefix, stored.scheme, stored.rows, stored.columns, self._dtype)
         held = converted(stored, scheme, self._dtype)
         if held.codes is not stored.codes:
             parameters.release(layer, module, prefix)
         return held
 
-    def scheme(self, prefix: str, moe: Any) -> Scheme:
-        """Return the one in which a weight will be held, for a layer of this config."""
+    def matmul(self, prefix: str, moe: Any) -> kernels.Matmul:
+        """Return how a weight will be held, by a layer of this config."""
         stored = self.modules[prefix].scheme if self.projections else None
-        shapes = _shapes(moe, 1, moe.hidden_dim, moe.intermediate_size_per_partition)
-        return self.options.experts(stored, *shapes[prefix][1:], moe.in_dtype)
+        shape = _shapes(moe, 1, moe.hidden_dim, moe.intermediate_size_per_partition)[prefix][1:]
+        scheme = self._held(prefix, stored, *shape, moe.in_dtype)
+        return kernels.Matmul(scheme, *shape, moe.in_dtype, moe.in_dtype)
+
+    def _held(
+        self, prefix: str, stored: Scheme | None, rows: int, columns: int, dtype: torch.dtype
+    ) -> Scheme:
+        return self.options.experts(stored, rows, columns, dtype, second=prefix == DOWN)
 
     def stored(self, prefix: str) -> str:
         return str(self.modules[prefix].scheme)
@@ -121,7 +127,7 @@ class RoundedExpertWeights(ExpertWeights):
     def create(self, layer: Any, experts: int, hidden: int, inner: int, dtype: torch.dtype) -> None:
         self._dtype = dtype
         for prefix, shape in _shapes(layer.moe_config, experts, hidden, inner).items():
-            scheme = self.options.experts(None, *shape[1:], dtype)
+            scheme = self._held(prefix, None, *shape[1:], dtype)
             self.modules[prefix] = dense.add_parameters(
                 layer, self.name, scheme, shape, dtype, _load, prefix
             )

@@ -6,8 +6,10 @@ import importlib
 import torch
 
 from tests.support import npu_double
+from tests.support.ascend import compiler
 from tests.support.ascend.graphs import launch
 from tests.support.ascend.operators import (
+    adapters,
     atlas_310p,
     attention,
     delta_net,
@@ -34,6 +36,7 @@ _SHAPES = {
 
 
 def install(npu):
+    compiler.install(npu)
     for name in npu_double._OPERATORS:  # Dynamo cannot follow the double's `__getattr__`.
         setattr(npu, name, getattr(npu, name))
     for name, shapes in _SHAPES.items():
@@ -49,16 +52,20 @@ def install(npu):
     npu.empty_with_format = lambda size, dtype, **_: torch.zeros(size, dtype=dtype)
     _OWN.define("device_print(str text) -> ()")
     _OWN.define("device_print_tensor(Tensor x) -> ()")
+    # A real operator, since the fusion passes look for it in a graph.
+    _OWN.define(
+        "npu_add_rms_norm_bias(Tensor x1, Tensor x2, Tensor gamma, Tensor? beta=None, "
+        "float epsilon=1e-6) -> (Tensor, Tensor, Tensor)"
+    )
+    _OWN.impl("npu_add_rms_norm_bias", _counted(npu, npu_add_rms_norm_bias), "CPU")
+    torch.library.register_fake("_C_ascend::npu_add_rms_norm_bias", _SHAPES["npu_add_rms_norm"])
     torch.ops._C_ascend.get_physical_device_id = lambda index: index
     for owner, kernels in (
         (npu, atlas_310p.KERNELS),
         (torch.ops._C_ascend, delta_net_310p.KERNELS),
         (torch.ops._C_ascend, (drafting.npu_copy_and_expand_eagle_inputs,)),
         (importlib.import_module("fla_npu.ops.ascendc"), delta_net.KERNELS),
-        (
-            torch.ops._C_ascend,
-            (experts.moe_gating_top_k, npu_gemma_rms_norm, npu_add_rms_norm_bias),
-        ),
+        (torch.ops._C_ascend, (*experts.KERNELS, *adapters.KERNELS, npu_gemma_rms_norm)),
     ):
         for kernel in kernels:
             setattr(owner, kernel.__name__, _counted(npu, kernel))
@@ -88,6 +95,6 @@ def npu_gemma_rms_norm(x, gamma, epsilon):
     return (x * rstd * (1 + gamma.float())).to(x.dtype), rstd
 
 
-def npu_add_rms_norm_bias(x, residual, gamma, bias, epsilon):
-    out, rstd, total = torch.ops.npu_double.npu_add_rms_norm(x, residual, gamma, epsilon)
+def npu_add_rms_norm_bias(x, residual, gamma, bias=None, epsilon=1e-6):
+    out, rstd, total = torch.ops.npu.npu_add_rms_norm(x, residual, gamma, epsilon)
     return out if bias is None else out + bias, rstd, total

@@ -124,6 +124,7 @@ def test_options_that_would_read_our_weights_raw_are_refused(folders, tiny, tmp_
     assert ignored == (FP16, None)
 
 
+@pytest.mark.v0_30
 def test_the_vendor_gives_no_advice_about_our_checkpoints(folders, capsys):
     advice = ("consider using '--quantization", "will be loaded as float")
     cases = [(folders[name], {}) for name in ("w4a16", "awq", "fp8_int4", "block FP8")]

@@ -184,7 +184,8 @@ def test_repacked_weights_can_be_reloaded(tiny, tmp_path):
 
 
 @pytest.mark.parametrize("on", ["cpu", "A2"])
-@pytest.mark.parametrize("name", ["w4a16", "mixed"])
+# The newest compressed-tensors no longer reads the second, whose columns are reordered.
+@pytest.mark.parametrize("name", ["w4a16", pytest.param("mixed", marks=pytest.mark.v0_30)])
 def test_what_llm_compressor_wrote(tmp_path, name, on):
     """The oracle is Transformers with compressed-tensors' own decompression."""
     folder = shutil.copytree(

@@ -27,8 +27,10 @@ def read_values(path: Path, lines: Iterator[str]) -> Iterator[tuple[str, Any]]:
             continue
         try:
             value, end = _DECODER.raw_decode(text, at)
+            if _is_deeper(value, MAX_DEPTH):
+                raise RecursionError
         except RecursionError:
-            raise _too_deep(place) from None
+            raise InputError(f"{place}, is nested more than {MAX_DEPTH} deep; flatten it") from None
         except ValueError as error:
             text, at = text[at:], 0
             unfinished = _ran_out(error)
@@ -45,7 +47,6 @@ def read_values(path: Path, lines: Iterator[str]) -> Iterator[tuple[str, Any]]:
             return
         if end - at > MAX_RECORD:
             raise too_long(place)
-        _check_depth(value, place)
         yield place, value
         number, at = number + text.count("\n", at, end), end
 
@@ -67,14 +68,8 @@ def _take(lines: Iterator[str], size: int) -> str:
     return "".join(taken)
 
 
-def _check_depth(value: Any, place: str) -> None:
-    level = [value]
-    for _ in range(MAX_DEPTH + 1):
-        if not (level := [item for item in level if isinstance(item, dict | list)]):
-            return
-        level = [v for item in level for v in (item.values() if isinstance(item, dict) else item)]
-    raise _too_deep(place)
-
-
-def _too_deep(place: str) -> InputError:
-    return InputError(f"{place}, is nested more than {MAX_DEPTH} deep; flatten it")
+def _is_deeper(value: Any, depth: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return not depth or any(_is_deeper(item, depth - 1) for item in items)

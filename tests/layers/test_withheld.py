@@ -28,7 +28,8 @@ def refused_reads(folder):
         for read in READS.values():
             with pytest.raises(InputError, match=r"weight of model.layers.1.self_attn.o_proj past"):
                 read(layer.weight)
-        return layer(X)[0].shape, layer.weight.device.type, hasattr(layer, "weight_scale")
+        result = layer.quant_method.apply(layer, X)
+        return result.shape, layer.weight.device.type, hasattr(layer, "weight_scale")
 
 
 @pytest.mark.parametrize("on", ["cpu", "A2"])

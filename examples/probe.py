@@ -11,7 +11,7 @@ from vllm_ext_ascend.patching import wrap
 # vLLM's /collective_rpc route, which reaches the extension, exists only in development mode.
 PROBE_OPTIONS = ["--worker-extension-cls", "examples.probe.WeightProbe"]
 PROBE_ENV = {"VLLM_SERVER_DEV_MODE": "1", "PYTHONPATH": str(Path(__file__).parent.parent)}
-ROTATION = "matmul, which rotates each token once"
+ROTATION = "matmul (each token is rotated once)"
 
 
 class WeightProbe:

@@ -8,6 +8,7 @@ import json
 import os
 
 import pytest
+import requests
 import torch
 import transformers
 from safetensors.torch import save_file
@@ -21,6 +22,7 @@ from tests.support import float_layouts, layouts, models, oracle
 from tests.support.decoding import assert_decodes_like, decode
 from tests.support.engine import PROMPTS, EngineError, in_process, run_engine, with_engine
 from tests.support.layouts import LINEARS, Spec
+from tests.support.server import forked_server
 
 RANKS = {"tensor_parallel_size": 2, "enable_expert_parallel": True}
 FUSED = "grouped_matmul_swiglu_quant_weight_nz"
@@ -122,10 +124,7 @@ def test_other_experts_cannot_move(tiny, tmp_path):
 
 @torch.no_grad()
 def test_an_adapter_on_experts(tmp_path):
-    config = transformers.Qwen3MoeConfig(
-        **models.SMALL, **models.EXPERTS | {"shared_expert_intermediate_size": 0}
-    )
-    models.save(transformers.Qwen3MoeForCausalLM, config, base := tmp_path / "base")
+    qwen3_moe(base := tmp_path / "base")
     merged, tensors = oracle.transformers_model(base), {}
     for expert in range(4):
         stack = merged.model.layers[1].mlp.experts
@@ -151,14 +150,43 @@ def test_an_adapter_on_experts(tmp_path):
     assert_decodes_like(untuned, oracle.transformers_model(base), ROUNDED)
 
 
-@pytest.mark.parametrize(("on", "options"), [case("A2"), case("A3", **RANKS)])
-def test_block_fp8_through_the_vendors_own_compiler(tmp_path, capsys, on, options):
+def qwen3_moe(folder):
+    """Its heads are as wide as the vendor's fusion of their norms needs."""
     sizes = models.SMALL | models.EXPERTS | {"head_dim": 128, "mlp_only_layers": [0]}
     config = transformers.Qwen3MoeConfig(**sizes | {"shared_expert_intermediate_size": 0})
-    models.save(transformers.Qwen3MoeForCausalLM, config, tmp_path / "dense")
+    models.save(transformers.Qwen3MoeForCausalLM, config, folder)
+
+
+@pytest.mark.parametrize(
+    ("on", "save", "options"),
+    [
+        pytest.param("A2", models.qwen3_next, {}, id="A2"),
+        pytest.param("A3", qwen3_moe, RANKS, id="A3"),
+    ],
+)
+def test_block_fp8_through_the_vendors_own_compiler(tmp_path, capsys, on, save, options):
+    save(tmp_path / "dense")
     folder = float_layouts.save(tmp_path / "dense", tmp_path / "fp8")
     decoded = run_engine(decode, folder, on=on, graphs="by default", dtype="bfloat16", **options)
     assert_decodes_like(decoded, oracle.transformers_model(layouts.decoded(folder)), ROUNDED)
     assert_graphs_ran(decoded, on, {"graphs": True})
     assert "enable_npugraph_ex is enabled" in capsys.readouterr().out
     assert FUSED in decoded.activity["calls"]
+
+
+def test_data_parallel_replicas_share_their_experts(tmp_path):
+    qwen3_moe(folder := tmp_path / "model")
+    flags = ["--data-parallel-size", "2", "--api-server-count", "1", "--enable-expert-parallel"]
+    flags += ["--hf-overrides", json.dumps(weights("int8")["hf_overrides"])]
+    body = {
+        "prompt": PROMPTS[1],
+        "max_tokens": 1,
+        "logprobs": 5,
+        "return_tokens_as_token_ids": True,
+    }
+    with forked_server(folder, tmp_path / "log", *flags, on="A2", plain=True) as url:
+        reply = requests.post(f"{url}/v1/completions", json=body, timeout=300).json()
+    (found,) = reply["choices"][0]["logprobs"]["top_logprobs"]
+    expected = oracle.next_logits(folder, PROMPTS[1:2])[0].log_softmax(-1)
+    wanted = {name: float(expected[int(name.rpartition(":")[2])]) for name in found}
+    assert found == pytest.approx(wanted, abs=ROUNDED)

@@ -7,6 +7,7 @@ the plugin's own kernel over the test double of an Atlas A2, or a simulation of 
 import argparse
 import functools
 import json
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -22,7 +23,7 @@ from tests.support import float_layouts, npu_double
 from vllm_ext_ascend.kernels import Matmul, ascend
 from vllm_ext_ascend.kernels.ascend import int8_experts
 from vllm_ext_ascend.kernels.rotating import fitted
-from vllm_ext_ascend.kernels.split import Split
+from vllm_ext_ascend.kernels.split import Kept, Split
 from vllm_ext_ascend.planning.options import Options
 from vllm_ext_ascend.weights.conversion import converted
 from vllm_ext_ascend.weights.massive import THRESHOLD, loudest_channels, peak_gain
@@ -37,6 +38,7 @@ WINDOW, WINDOWS = 512, {"Prose": 4, "Chat": 2, "Chinese": 2}
 SIGNS = (1, 2, 3)
 TEXTS = Path(__file__).parent / "texts"
 _FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+_FIRSTS = ("gate", "up", "gate_up")
 CPU, HALF = torch.device("cpu"), torch.bfloat16
 
 
@@ -46,7 +48,7 @@ class Layer(NamedTuple):
     rows: int
     expert: bool
     second: bool
-    # The lengths of the first matrix's rows, if they say that this one can get massive inputs.
+    # The lengths of the rows of its MLP's first matrices, if these promise massive inputs.
     massive: torch.Tensor | None
 
 
@@ -58,10 +60,11 @@ def exact(x: torch.Tensor, weight: torch.Tensor, _: object) -> torch.Tensor:
 
 
 def on_an_a2(
-    x: torch.Tensor, weight: torch.Tensor, scheme: Scheme, massive: torch.Tensor | None = None
+    x: torch.Tensor, weight: torch.Tensor, scheme: Scheme, layer: Layer | None = None
 ) -> torch.Tensor:
+    """With a `layer`, massive inputs are treated as on Ascend."""
     held, x = converted(weight, scheme, HALF), x.bfloat16()
-    if massive is not None and not scheme.rotation:
+    if layer and layer.massive is not None and not scheme.rotation:
         one = [[held.codes.T[None]], [held.scales.T]], torch.tensor([len(x)])
         terms = int8_experts.two_terms(x)
         coarse, fine = (int8_experts.product(term, *one, True, HALF) for term in terms)
@@ -70,9 +73,9 @@ def on_an_a2(
     kinds = (fitted(kind, matmul) for kind in ascend.kernels(CPU))
     kernel = next(kind(matmul, CPU) for kind in kinds if kind.takes(matmul, CPU))
     operands = kernel.prepare(held)
-    if massive is not None:
-        channels = loudest_channels(massive)
-        kernel = Split(kernel, channels, weight[:, channels])
+    if layer and layer.massive is not None and not layer.expert:
+        dim, channels = int(layer.second), loudest_channels(layer.massive)
+        kernel = Split(kernel, Kept(dim, channels, weight.index_select(dim, channels)))
     return kernel.apply(x, operands, None).float()
 
 
@@ -87,8 +90,9 @@ def as_held(options: Options, signs: int = 1) -> Product:
         sizes = None, layer.rows, weight.shape[1], HALF
         scheme = options.experts(*sizes, layer.second) if layer.expert else options.linear(*sizes)
         scheme = replace(scheme, signs=scheme.signs and signs)
-        massive = layer.massive if options.on_ascend and scheme.bits == 8 else None
-        return on_an_a2(x, weight, scheme, massive)
+        return on_an_a2(
+            x, weight, scheme, layer if options.on_ascend and scheme.bits == 8 else None
+        )
 
     return product
 
@@ -131,11 +135,11 @@ class Served(TorchFunctionMode):
 
 def _layer(name: str, weights: dict[str, torch.Tensor]) -> Layer:
     rows = sum(weights[part].shape[-2] for part in _fused_with(name))
-    firsts = (name.replace("down_proj", leaf) for leaf in (*_FUSED[1], "gate_up_proj"))
-    norms = [weights[n].float().norm(dim=-1) for n in firsts if n != name and n in weights]
-    both = torch.cat(norms, dim=-1) if norms else None
+    firsts = (re.sub(r"(gate|up|down)_proj", f"{leaf}_proj", name) for leaf in _FIRSTS)
+    norms = [weights[n].float().norm(dim=-1) for n in firsts if "attn" not in n and n in weights]
+    both = torch.cat(norms, dim=-1) if norms and "gate_up" not in name else None
     massive = both if both is not None and peak_gain(both) > THRESHOLD else None
-    return Layer(rows, weights[name].ndim == 3, bool(norms), massive)
+    return Layer(rows, weights[name].ndim == 3, "down_proj" in name, massive)
 
 
 def _fused_with(name: str) -> list[str]:

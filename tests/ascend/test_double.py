@@ -216,3 +216,26 @@ def test_graph_rules_judge_torchs_own_operators(chip, step, rule, inference):
         x = torch.ones(4)
         with double.graph_rules(), pytest.raises(Refused, match=rule):
             step(x)
+
+
+def test_nz_belongs_to_the_storage():
+    with npu_double.installed("A2") as double:
+        tiled = double.npu_format_cast(torch.ones(2, 32, 64, dtype=torch.int8), npu_double.NZ)
+        x, ends, steps = torch.ones(3, 32, dtype=torch.int8), torch.tensor([1, 3]), torch.ones(3)
+        rest = ends, torch.ones(2, 64), steps
+        codes, scales, _ = double.npu_grouped_matmul_swiglu_quant(x, tiled[:], *rest)
+        torch.testing.assert_close(codes * scales[:, None], torch.full((3, 32), 32.0 * 32))
+        with pytest.raises(Refused, match="must be NZ"):
+            double.npu_grouped_matmul_swiglu_quant(x, tiled.clone(), *rest)
+        with double.graph_rules(), pytest.raises(Refused, match="NZ of another dtype"):
+            tiled.view(torch.int32).clone()
+
+
+def test_a_rotation_is_rounded_to_the_dtype_and_takes_no_tokens():
+    x, turn = torch.zeros(1, 128, dtype=BF16), torch.ones(16, 16, dtype=BF16)
+    x[0, :2] = torch.tensor([256.0, 1.0])
+    with npu_double.installed("A2") as double:
+        assert (
+            double.npu_rotate_quant(x, turn, dst_dtype=torch.int8)[1] == torch.tensor(256.0) / 127
+        )
+        assert double.npu_rotate_quant(x[:0], turn, dst_dtype=torch.int8)[0].shape == (0, 128)

@@ -1,42 +1,54 @@
-"""Keep a few of a layer's inputs out of its kernel, and multiply those in 16 bits."""
+"""Take a few of a layer's rows or columns from its kernel, and multiply those in 16 bits."""
+
+from typing import NamedTuple
 
 import torch
+from torch.nn import functional
 
 from vllm_ext_ascend.kernels.base import Kernel, Matmul, Operands
 
 
+class Kept(NamedTuple):
+    """The `values` of a matrix at these `indices`, along dimension `dim`. All are on the host."""
+
+    dim: int
+    indices: torch.Tensor
+    values: torch.Tensor
+
+
 class Split(Kernel):
-    """It belongs to one layer, and reads the operands that `inner` has prepared."""
+    """It belongs to one layer, and reads the operands that `inner` has prepared.
+
+    Indices become a mask and a matrix of ones, since Ascend indexes the last dimension slowly.
+    """
 
     name = "split"
 
-    def __init__(self, inner: Kernel, channels: torch.Tensor, columns: torch.Tensor) -> None:
+    def __init__(self, inner: Kernel, kept: Kept) -> None:
         super().__init__(inner.matmul, inner.device)
-        self._inner = inner
-        self._tensors = [
-            tensor.to(self.device, copy=True) for tensor in self._made(channels, columns)
-        ]
+        self._inner, self._by_rows = inner, kept.dim == 0
+        self._tensors = [tensor.to(self.device, copy=True) for tensor in self._made(kept)]
 
     @classmethod
     def takes(cls, matmul: Matmul, device: torch.device) -> bool:
         return False
 
-    def rewrite(self, channels: torch.Tensor | None, columns: torch.Tensor | None) -> None:
-        """Write them in place, where a graph reads them. With none, `inner` gets every input."""
+    def rewrite(self, kept: Kept | None) -> None:
+        """Write in place, where a graph reads. With nothing `kept`, `inner` does it all."""
+        fresh = self._made(kept) if kept else map(torch.tensor, (1, 0, 0))
         with torch.inference_mode():
-            if channels is None or columns is None:
-                for tensor, value in zip(self._tensors, (0, 1, 0), strict=True):
-                    tensor.fill_(value)
-                return
-            for tensor, fresh in zip(self._tensors, self._made(channels, columns), strict=True):
-                tensor.copy_(fresh)
+            for tensor, values in zip(self._tensors, fresh, strict=True):
+                tensor.copy_(values)
 
-    def _made(self, channels: torch.Tensor, columns: torch.Tensor) -> list[torch.Tensor]:
-        others = torch.ones(self.matmul.columns, dtype=self.matmul.dtype, device="cpu")
-        others[channels] = 0
-        return [channels, others, columns.T.to(self.matmul.dtype).contiguous()]
+    def _made(self, kept: Kept) -> list[torch.Tensor]:
+        size = self.matmul.rows if self._by_rows else self.matmul.columns
+        picks = functional.one_hot(kept.indices, size)
+        factors = (kept.values.T, picks) if self._by_rows else (picks.T, kept.values.T)
+        return [t.to(self.matmul.dtype).contiguous() for t in (1 - picks.sum(0), *factors)]
 
     def apply(self, x: torch.Tensor, operands: Operands, bias: torch.Tensor | None) -> torch.Tensor:
-        channels, others, columns = self._tensors
-        out = self._inner.apply(x * others, operands, bias)
-        return out.addmm_(x.index_select(1, channels), columns)
+        others, first, second = self._tensors
+        if not self._by_rows:
+            return self._inner.apply(x * others, operands, bias).addmm_(x @ first, second)
+        out = self._inner.apply(x, operands, None).mul_(others).addmm_(x @ first, second)
+        return out if bias is None else out.add_(bias)

@@ -118,7 +118,7 @@ class RoundedLinearMethod(linear.QuantizedLinearMethod):
         rows = slice(starts[shards[0]], starts[shards[-1] + 1])
         target = parameters.loaded_weight(layer, self.module)
         if (share := round_into(target, rows, tensor, cut)) is not None:
-            mlp.saw(layer, target[rows], share, rows.start)
+            mlp.saw(layer, target[rows], share[rows], rows.start)
 
     def process_weights_after_loading(self, layer: Any) -> None:
         self._prepare(layer, [whole(layer, self.module)], STORED)

@@ -133,9 +133,8 @@ class QuantizedLinearMethod(LinearMethodBase):
         self._selected = kernel
 
     def replace_kernel(self, own: Callable[[kernels.Kernel], kernels.Kernel]) -> None:
-        """In a layer that was rotated as it loaded. The new kernel reads the same operands."""
-        if self._order is None and self._selected.matmul.scheme.signs:
-            self._steps = [(own(self._selected), self._steps[0][1])]
+        """The new kernel reads the same operands."""
+        self._steps = [(own(self._selected), self._steps[0][1])]
 
     def _loaded_weights(self, layer: Any) -> list[QuantizedWeight]:
         """Return the whole weight, or its projections if they order their columns differently."""

@@ -14,7 +14,6 @@ from vllm.distributed import get_ep_group, get_tp_group
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 
 from vllm_ext_ascend.layers import mlp
-from vllm_ext_ascend.layers.linear import QuantizedLinearMethod
 from vllm_ext_ascend.logs import logger
 from vllm_ext_ascend.weights.massive import THRESHOLD
 
@@ -37,13 +36,10 @@ def after_reloading(original: Callable[..., None], model: nn.Module, *args: Any,
 
 
 def _choose(model: nn.Module, experts_group: Callable[[], Any]) -> None:
-    gains = {}
-    for each in mlp.watched(model):
-        each.settle()
-        if isinstance(method := each.second.quant_method, QuantizedLinearMethod):
-            method.replace_kernel(each.kernel)
-            gains[each.name] = each.peak_gain
-    chosen = _above_the_threshold(gains, get_tp_group)
+    mlps = list(mlp.watched(model))
+    for each in mlps:
+        each.finish()
+    chosen = _above_the_threshold({each.name: each.peak_gain for each in mlps}, get_tp_group)
     methods: list[Any] = [x.quant_method for x in model.modules() if isinstance(x, RoutedExperts)]
     experts = {x.weights.name: x for x in methods if getattr(x, "peak_gain", None) is not None}
     chosen += _above_the_threshold({n: x.peak_gain for n, x in experts.items()}, experts_group)

@@ -74,6 +74,13 @@ def row_norms(weight: QuantizedWeight) -> torch.Tensor:
     return torch.cat(norms).cpu().view(weight.codes.shape[:-1])
 
 
+def dense_rows(source: QuantizedWeight | torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    """Return a few of a matrix's rows, in float32 on the host."""
+    if isinstance(source, torch.Tensor):
+        return source[rows.to(source.device)].cpu().float()
+    return source.to("cpu")[rows].dequantize()
+
+
 def dense_columns(source: QuantizedWeight | torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
     """Return a few of a matrix's columns, in float32 on the host."""
     if isinstance(source, torch.Tensor):

@@ -7,6 +7,7 @@ VENDOR := .venv/vendor/.ready
 NEXT := .venv-next
 # Its modules are compiled to bytecode as they are first imported, since most never are.
 NEXT_PYTEST := PYTHONDONTWRITEBYTECODE= $(NEXT)/bin/pytest
+WRITER := $(BIN)/uv run --quiet --isolated --no-project -p $(BIN)/python
 LLAMA := build/llama
 ENGINES := $(addprefix tests/,next plugin engine layers mtp draft server wemm ascend)
 QUICK := tests/checkpoint tests/corpora tests/files tests/kernels tests/ops tests/test_deployment.py \
@@ -15,7 +16,7 @@ QUICK := tests/checkpoint tests/corpora tests/files tests/kernels tests/ops test
 	tests/quantizer/test_rounding.py tests/quantizer/test_sources.py \
 	tests/released/test_interface.py tests/server/test_prompt.py tests/wemm/test_encode.py
 
-.PHONY: setup demo demo-ascend test test-quick test-install test-next test-next-all families lint llama bench chart lock
+.PHONY: setup demo demo-ascend test test-quick test-install test-manifest test-writers test-next test-next-all families lint llama bench chart lock
 
 setup: $(READY) $(VENDOR)
 
@@ -43,6 +44,19 @@ test-quick: setup
 test-install: setup
 	$(BIN)/pytest tests/install
 
+# Each quantizer writes its tiny checkpoints in tests/data again, and the plugin reads those.
+test-writers: setup
+	$(WRITER) --with llmcompressor==0.15.0 python -m tests.data.llm_compressor.write_presets
+	$(WRITER) --with auto-round==0.16.1 python -m tests.data.auto_round.write
+	GPTQMODEL_CPU_WORKERS=2 $(WRITER) --with gptqmodel==7.7.0 --with torchvision \
+		python -m tests.data.gptqmodel.write
+	$(WRITER) --with nvidia-modelopt==0.49.0 --with torch==2.13.0 --with transformers==5.14.1 \
+		--with accelerate python -m tests.data.modelopt.write
+	$(BIN)/pytest tests/layers/test_real_writers.py
+
+test-manifest: setup
+	$(BIN)/uv tool run --quiet kubernetes-validate==1.37.0 --strict docker/kubernetes.yaml
+
 $(NEXT)/.ready: setup.py scripts/fetch_vendor.py requirements/next.lock requirements/next-vendor.txt | $(READY)
 	rm -rf $(NEXT)
 	$(BIN)/uv venv -q -p $(BIN)/python $(NEXT)
@@ -61,6 +75,7 @@ test-next-all: $(NEXT)/.ready
 families: setup
 	$(BIN)/python -m tests.families.sweep
 	$(BIN)/python -m tests.families.calibration
+	$(BIN)/python -m tests.families.planned
 
 lint: setup
 	$(BIN)/ruff check .

@@ -5,6 +5,7 @@ services:
     environment:
       - HF_TOKEN
       - HF_ENDPOINT
+      - HF_HUB_OFFLINE
       - VLLM_USE_MODELSCOPE
       - MODELSCOPE_API_TOKEN
       - VLLM_API_KEY
@@ -12,9 +13,12 @@ services:
       - EXT_ASCEND_INT8
       - EXT_ASCEND_SKIP_KERNELS
     ipc: host
+    restart: unless-stopped
     volumes:
       - ${HOME}/.cache/huggingface:/root/.cache/huggingface
       - ${HOME}/.cache/modelscope:/root/.cache/modelscope
+      # Compiled graphs, so that a restart does not compile the model again.
+      - ${HOME}/.cache/vllm:/root/.cache/vllm
       - ${MODELS:-../models}:/models
 
   chip-a2: &published

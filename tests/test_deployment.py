@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from vllm_ext_ascend import cli
 from vllm_ext_ascend.cli import _versions
 
 ROOT = Path(__file__).parents[1]
@@ -73,8 +74,20 @@ def test_compose_maps_every_card(chip, cards, npus):
 
 def test_compose_passes_on_the_choice_of_hub():
     server = yaml.safe_load((ROOT / "docker/hosts.yaml").read_text())["services"]["server"]
-    assert {"HF_ENDPOINT", "VLLM_USE_MODELSCOPE"} <= set(server["environment"])
+    assert {"HF_ENDPOINT", "HF_HUB_OFFLINE", "VLLM_USE_MODELSCOPE"} <= set(server["environment"])
     assert any(volume.endswith(":/root/.cache/modelscope") for volume in server["volumes"])
+
+
+def test_the_manifests_probes_and_cards_suit_its_server():
+    _, deployment, service = yaml.safe_load_all((ROOT / "docker/kubernetes.yaml").read_text())
+    pod = deployment["spec"]["template"]
+    (server,) = pod["spec"]["containers"]
+    assert service["spec"]["selector"] == pod["metadata"]["labels"]
+    assert server["ports"] == [{"name": "http", "containerPort": 8000}]
+    for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
+        assert server[probe]["httpGet"] == {"path": "/health", "port": "http"}
+    (cards,) = server["resources"]["limits"].values()
+    assert cli.parse(server["args"]).vllm_options == ["--tensor-parallel-size", str(cards)]
 
 
 def test_the_npu_images_release_is_documented_and_accepted():

@@ -7,19 +7,17 @@
 | int8 | int8 (N, K) | the dtype of the inputs (N, ceil(K/64)) |
 
 They take only kernels that read these as they are. `kernels` has all of them, and any scheme.
+The first call with a weight of a new shape checks its kernel, so it cannot be in a graph capture.
 """
 
 import functools
-from collections.abc import Iterator
 
 import torch
 from torch.nn import functional
 
 from vllm_ext_ascend.kernels import dispatch, selection
 from vllm_ext_ascend.kernels.ascend.chips import turn_jit_off
-from vllm_ext_ascend.kernels.base import Kernel, Matmul
-from vllm_ext_ascend.kernels.check import Outcome, check
-from vllm_ext_ascend.kernels.reference import Reference
+from vllm_ext_ascend.kernels.base import Matmul
 from vllm_ext_ascend.weights.fp8_int4 import INT4
 from vllm_ext_ascend.weights.scheme import FP8, Scheme
 from vllm_ext_ascend.weights.weight import QuantizedWeight
@@ -27,8 +25,6 @@ from vllm_ext_ascend.weights.weight import QuantizedWeight
 __all__ = ["backend_for", "embedding", "linear"]
 
 _INT8 = Scheme(8, 64)
-# No multiples of a tile, and long enough for a kernel to split its sum.
-_CHECKED_SHAPE = 136, 576
 
 
 def linear(
@@ -66,24 +62,6 @@ class Backend:
         turn_jit_off(device)
         self.device = device
         self.problem = selection.tuned(device).problem
-        self._outcomes: dict[torch.dtype, dict[Kernel, Outcome]] = {}
-        self._chosen: dict[Matmul, Kernel] = {}
-
-    def check(self, dtype: torch.dtype) -> dict[Kernel, Outcome]:
-        """Try each kernel for `dtype`, once. Call it at load: it cannot run in a graph capture."""
-        if dtype not in self._outcomes:
-            self._outcomes[dtype] = dict(self._check(dtype))
-        return self._outcomes[dtype]
-
-    def _check(self, dtype: torch.dtype) -> Iterator[tuple[Kernel, Outcome]]:
-        for scheme, scale_dtype in ((INT4, torch.bfloat16), (FP8, torch.bfloat16), (_INT8, dtype)):
-            matmul = Matmul(scheme, *_CHECKED_SHAPE, dtype, scale_dtype)
-            for kind in selection.candidates(matmul, self.device, repack=False):
-                kernel = kind(matmul, self.device)
-                if (outcome := check(kernel)).problem:
-                    selection.require_working(self.device, kind.name, outcome.problem)
-                    selection.report_failure(kind.name, str(scheme), self.device, outcome.problem)
-                yield kernel, outcome
 
     def linear(
         self,
@@ -98,17 +76,8 @@ class Backend:
             return x.new_empty((*x.shape[:-1], 0))
         if short := matrix.columns - x.shape[-1]:
             x = functional.pad(x, (0, short))
-        kernel = self._kernel(Matmul.of(matrix, x.dtype))
+        kernel = selection.select(Matmul.of(matrix, x.dtype), self.device, repack=False)
         return dispatch.run(kernel, x, kernel.prepare(matrix), bias)
-
-    def _kernel(self, matmul: Matmul) -> Kernel:
-        if matmul not in self._chosen:
-            outcomes = self.check(matmul.dtype).items()
-            passed = {(type(k), k.matmul.scheme) for k, outcome in outcomes if not outcome.problem}
-            kinds = selection.candidates(matmul, self.device, repack=False)
-            kind = next((kind for kind in kinds if (kind, matmul.scheme) in passed), Reference)
-            self._chosen[matmul] = kind(matmul, self.device)
-        return self._chosen[matmul]
 
 
 @functools.cache

@@ -13,7 +13,7 @@ from tests.support import float_layouts, layouts, models, wemm
 from tests.support.layouts import Spec
 from vllm_ext_ascend.cli import _detect
 from vllm_ext_ascend.files.shards import Checkpoint
-from vllm_ext_ascend.plugin.stock_kernels import Device
+from vllm_ext_ascend.planning.chips import Device
 
 CT = "compressed-tensors"
 OURS = ["--quantization", "ext_ascend"]

@@ -45,13 +45,13 @@ def _verdicts(name, columns):
     with tempfile.TemporaryDirectory() as root:
         dense = Path(root, "dense")
         catalog.save(name, dense)
-        _import_ahead(dense)
+        import_ahead(dense)
         return {
             c: _verdict(dense, c, catalog.dtype(name)).replace(str(dense), "MODEL") for c in columns
         }
 
 
-def _import_ahead(dense):
+def import_ahead(dense):
     from vllm import ModelRegistry
     from vllm.model_executor.layers.quantization import get_quantization_config
 

@@ -135,10 +135,8 @@ def test_faults_are_named(modelscope, branches, monkeypatch):
 
 
 def headers_for_vllm(double):
-    from vllm_ext_ascend.layers.config import read_headers
-
     with modelscope_installed(double):
-        return read_headers(NAME, "sharded")
+        return model_headers(NAME, "sharded")
 
 
 def test_the_loader_reads_headers_from_modelscope(address, branches, tmp_path):
@@ -149,10 +147,9 @@ def test_the_loader_reads_headers_from_modelscope(address, branches, tmp_path):
 THROUGH_A_MIRROR = f"""
 from vllm_ext_ascend import settings
 from vllm_ext_ascend.files.shards import Checkpoint, model_headers
-from vllm_ext_ascend.layers.config import read_headers
 
-headers = read_headers("{NAME}", None)
-assert headers == model_headers("{NAME}") == Checkpoint("{NAME}").headers()
+headers = model_headers("{NAME}")
+assert headers == Checkpoint("{NAME}").headers()
 print(len(headers), settings.parse({{"head": "heads/a.safetensors"}}, "{NAME}").head.is_file())
 """
 

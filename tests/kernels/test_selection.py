@@ -6,8 +6,10 @@ import pytest
 import torch
 
 from tests.kernels.cases import CPU, random_weight, using
+from tests.support import npu_double
 from vllm_ext_ascend import kernels
 from vllm_ext_ascend.kernels import Matmul, selection
+from vllm_ext_ascend.kernels.ascend.weight_quant import PerChannel
 from vllm_ext_ascend.kernels.check import check
 from vllm_ext_ascend.kernels.reference import Reference
 from vllm_ext_ascend.logs import logger
@@ -147,3 +149,18 @@ def test_experts_are_one_traceable_operator():
     arguments = x, ids, list(kernel.prepare_experts(weight)), kernel.key, 8
     verdicts = torch.library.opcheck(torch.ops.ext_ascend.experts.default, arguments)
     assert set(verdicts.values()) == {"SUCCESS"}
+
+
+def test_the_log_says_why_each_kernel_refuses(monkeypatch):
+    lines, half = [], torch.float16
+    monkeypatch.setattr(selection.logger, "info", lambda text, *parts: lines.append(text % parts))
+    with npu_double.installed("A2"), using([PerChannel]):
+        for scheme, columns, dtype, reason in (
+            (Scheme(8), 64, torch.float32, "float32 inputs"),
+            (Scheme(4), 68, half, "matrix of 16 × 68"),
+            (Scheme(4, 16), 64, half, "linear layer in int4 g16"),
+        ):
+            assert (
+                selection.select(Matmul(scheme, 16, columns, dtype, half), CPU).name == "portable"
+            )
+            assert lines[-1].endswith(f"weight-quant: it takes no {reason}")

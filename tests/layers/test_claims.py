@@ -9,23 +9,26 @@ from tests.layers.test_layouts import CT
 from tests.support import float_layouts, layouts, models
 from tests.support.engine import in_process
 from tests.support.layouts import LINEARS, Spec
+from vllm_ext_ascend.layers.device import this_device
 
 OURS, W8A8 = "ext_ascend", Spec(8, None, w8a8=True)
 ROUNDS_INPUTS = {"hf_overrides": {"ext_ascend": {"activations": "int8"}}}
-# Each checkpoint and its options, then its loader on a CPU, an A2 and a 310P.
+W8A8_ON_A_CPU = CT if this_device("cpu").int8_experts else OURS
+# Each checkpoint and its options, then its loader on a CPU, an A2 and a 310P. All have experts.
 CASES = [
-    ("awq", Spec(symmetric=False), {}, "awq", OURS, OURS),
+    ("awq", Spec(symmetric=False), {}, OURS, OURS, OURS),
     ("awq", Spec(symmetric=False), {"quantization": "awq"}, "awq", OURS, OURS),
-    ("gptq", Spec(), {}, "auto_gptq", OURS, OURS),
-    (CT, Spec(), {}, CT, OURS, OURS),
+    ("gptq", Spec(), {}, OURS, OURS, OURS),
+    (CT, Spec(), {}, OURS, OURS, OURS),
     (CT, Spec(), ROUNDS_INPUTS, OURS, OURS, OURS),
-    (CT, Spec(8, None), {}, CT, OURS, OURS),
-    (CT, W8A8, {}, CT, CT, OURS),
+    (CT, Spec(8, None), {}, OURS, OURS, OURS),
+    (CT, Spec(8, None), {"quantization": CT}, CT, OURS, OURS),
+    (CT, W8A8, {}, W8A8_ON_A_CPU, CT, OURS),
     (CT, W8A8, {"quantization": OURS}, OURS, OURS, OURS),
-    (CT, {EXPERTS: Spec(4, 32)}, {}, CT, CT, OURS),
-    (CT, {EXPERTS: Spec(4, 32), LINEARS: W8A8}, {}, CT, CT, OURS),
-    (CT, {EXPERTS: Spec(4, 64)}, {}, CT, OURS, OURS),
-    (CT, {EXPERTS: Spec(4, 32, symmetric=False)}, {}, CT, OURS, OURS),
+    (CT, {EXPERTS: Spec(4, 32)}, {}, OURS, CT, OURS),
+    (CT, {EXPERTS: Spec(4, 32), LINEARS: W8A8}, {}, OURS, CT, OURS),
+    (CT, {EXPERTS: Spec(4, 64)}, {}, OURS, OURS, OURS),
+    (CT, {EXPERTS: Spec(4, 32, symmetric=False)}, {}, OURS, OURS, OURS),
 ]
 
 
@@ -74,8 +77,10 @@ def test_floating_point_checkpoints_are_claimed_where_stock_cannot_serve_them(fl
     found = in_process(loaders, floats, on=on)
     if on == "950":
         assert found == [loader for *_, loader in FLOATS]
+    elif on == "cpu":  # Stock has no kernel at all for blocks of 64 and for NVFP4.
+        assert found == [OURS, "fp8", "fp8", OURS, CT, CT, OURS, CT, OURS]
     else:
-        assert {loader == OURS for loader in found} == {on != "cpu"}
+        assert set(found) == {OURS}
 
 
 def test_w8a8_is_claimed_if_vllm_ascend_would_refuse_it_or_answer_wrongly(tiny, tmp_path):

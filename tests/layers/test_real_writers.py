@@ -1,4 +1,4 @@
-"""Checkpoints that llm-compressor, AutoRound and ModelOpt wrote, against each tool's own values.
+"""Checkpoints that llm-compressor, AutoRound, GPTQModel and ModelOpt wrote, against their values.
 
 The scripts beside them in tests/data made both the files and the oracles.
 """
@@ -13,12 +13,11 @@ import torch
 from tests.support.engine import next_logprobs, run_engine
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.files.shards import Checkpoint
-from vllm_ext_ascend.weights.layout import Role
+from vllm_ext_ascend.weights.conversion import decoded
 from vllm_ext_ascend.weights.layouts import layout_of
-from vllm_ext_ascend.weights.weight import QuantizedWeight
 
 DATA = Path(__file__).parents[1] / "data"
-DOWN = "model.layers.0.mlp.down_proj"
+OUT, DOWN = "model.layers.0.self_attn.o_proj", "model.layers.0.mlp.down_proj"
 # The schemes that each checkpoint holds, and the relative rounding in its oracle's weights.
 BF16, FP16, FP32 = 2**-8, 2**-11, 2**-20
 SYMMETRIC = {"int4 g64", "int4 g32"}
@@ -28,7 +27,14 @@ CHECKPOINTS = {
     "llm_compressor/fp8_dynamic": ({"FP8 per channel"}, BF16),
     "llm_compressor/nvfp4": ({"FP4 g16"}, BF16),
     "llm_compressor/mxfp4": ({"FP4 g32"}, FP32),
+    "llm_compressor/w4a8": ({"int4 per channel"}, BF16),
+    "llm_compressor/w4afp8": ({"int4 per channel"}, BF16),
     "modelopt/nvfp4": ({"FP4 g16"}, FP32),
+    "modelopt/mxfp8": ({"FP8 g32"}, FP32),
+    "modelopt/mixed": ({"FP8 g32", "FP4 g16"}, FP32),
+    "modelopt/fp8_block": ({"FP8 per channel", "FP8 g32"}, FP32),
+    "gptqmodel/reordered": ({"int4 g32 with zero points"}, FP16),
+    "gptqmodel/dynamic": ({"int4 g32", "int8 g32"}, FP16),
     "auto_round/gptq": ({*SYMMETRIC, "int8 g32"}, FP16),
     "auto_round/model_free": ({*SYMMETRIC, "int8 g32"}, FP16),
     "auto_round/plain": ({*ASYMMETRIC, "int8 g32"}, FP16),
@@ -49,18 +55,17 @@ def assert_reads(name, config):
     schemes, rounding = CHECKPOINTS[name]
     layout, checkpoint, oracle = layout_of(config), Checkpoint(str(DATA / name)), recorded(name)
     modules = layout.read(checkpoint.headers())
-    dense = {"model.layers.0.self_attn.o_proj"} if "auto_round" in name else set()
+    dense = {OUT} if "auto_round" in name or "gptqmodel/dynamic" in name else set()
+    dense |= {OUT, DOWN} if "/w4a" in name else set()
     assert set(modules) == {key for key in oracle if key.endswith("_proj")} - dense
     assert {str(module.scheme) for module in modules.values()} == schemes
     for key, module in modules.items():
         parts = {}
-        for leaf, role in module.leaves.items():
+        for leaf in module.leaves:
             stored = checkpoint.read(f"{key}.{leaf}")
             layout.check(module, leaf, stored)
-            parts[role] = layout.convert(module, leaf, stored)
-        codes, scales, zeros = map(parts.get, (Role.CODES, Role.SCALES, Role.ZEROS))
-        values = QuantizedWeight(module.scheme, codes, scales, zeros).dequantize()
-        values = (values * parts.get(Role.FACTOR, 1)).double()
+            parts[leaf] = layout.convert(module, leaf, stored)
+        values = decoded(module, parts).double()
         errors = values @ oracle["signs"][: module.columns].double() - oracle[key]
         assert (errors.abs() <= 3 * rounding * values.norm(dim=1, keepdim=True)).all(), key
 
@@ -86,6 +91,14 @@ def test_auto_rounds_entry_for_one_module_is_no_pattern_for_another():
     modules = layout_of(config | {"extra_config": extra}).read(headers)
     names = (shorter, f"{shorter}_proj", f"{router}_proj")
     assert [modules[key].scheme.bits for key in names] == [8, 4, 4]
+
+
+@pytest.mark.parametrize(("name", "on"), [("llm_compressor/w4a8", "A2"), ("modelopt/mixed", "cpu")])
+def test_what_neither_host_loads_is_served_with_no_flag(name, on):
+    oracle = recorded(name)
+    prompts = oracle["prompts"].tolist()
+    result = run_engine(next_logprobs, DATA / name, prompts, on=on, skip_tokenizer_init=True)
+    torch.testing.assert_close(result, oracle["logits"].log_softmax(-1), atol=0.03, rtol=0)
 
 
 def test_an_a2_serves_auto_round_with_no_flag(capsys):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.layers.test_experts import EXPERTS
-from tests.layers.test_layouts import CT, assert_serves
+from tests.layers.test_layouts import CT
 from tests.support import layouts, models
 from tests.support.engine import EngineError, run_engine
 from tests.support.layouts import Spec
@@ -36,7 +36,7 @@ def quantization_config(folder):
     ("method", "path", "change", "message"),
     [
         ("awq", (), {"version": "gemv"}, "gemv layout, but only 4 bits in gemm"),
-        ("awq", (), {"group_size": 256}, "groups of 256, but kernels take 16, 32, 64, 128"),
+        ("awq", (), {"group_size": 24}, "groups of 24, but kernels take multiples of 16"),
         ("awq", (), {"group_size": 64}, r"scales is F16 \(\d, \d+\), but .* in groups of 64"),
         ("gptq", (), {"bits": 3}, "has 3 bits, but kernels take 4 or 8; use another"),
         ("gptq", (), {"bits": "4"}, "has '4' bits"),
@@ -50,7 +50,6 @@ def quantization_config(folder):
         (CT, (*GROUP, "weights"), {"strategy": "block"}, "the strategy block"),
         (CT, (*GROUP, "weights"), {"group_size": 8}, "group_0 has groups of 8"),
         (CT, (*GROUP, "weights"), {"actorder": "group"}, "weight_g_idx is missing"),
-        (CT, GROUP, {"input_activations": {"dynamic": True}}, "read only as W8A8"),
     ],
     ids=str,
 )
@@ -128,13 +127,6 @@ def test_a_missing_expert(tiny, tmp_path, quantized, part):
     folder = layouts.save(tiny("deepseek_v3"), tmp_path / "model", CT, {quantized: Spec()})
     models.edit_tensors(folder, drop(part))
     assert refusal(folder).match(f"model.layers.1.mlp.{part}.* is missing")
-
-
-def test_int4_experts_on_the_310p_are_refused_with_advice_that_works(tiny, tmp_path):
-    folder = layouts.save(tiny("qwen3_next"), tmp_path / "model", CT, {EXPERTS: Spec()})
-    error = refusal(folder, on="310P", quantization=None)
-    overrides = json.loads(str(error.value).partition("--hf-overrides ")[2].strip("'"))
-    assert_serves(folder, "310P", 0.2, most=None, hf_overrides=overrides)
 
 
 def test_a_dense_model_takes_neither_the_flag_nor_the_setting(tiny):

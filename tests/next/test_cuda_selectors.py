@@ -16,8 +16,9 @@ from vllm_ext_ascend.kernels import Matmul
 from vllm_ext_ascend.kernels.check import check
 from vllm_ext_ascend.kernels.cuda.vllm_kernel import Vllm, without_an_engine
 from vllm_ext_ascend.kernels.rotating import fitted
+from vllm_ext_ascend.planning.chips import Device
 from vllm_ext_ascend.planning.options import Options
-from vllm_ext_ascend.plugin.stock_kernels import Device, missing_kernel
+from vllm_ext_ascend.planning.stock import missing_kernel
 from vllm_ext_ascend.weights.layout import Role, StoredModule
 from vllm_ext_ascend.weights.scheme import BITS, FP8, GROUPS, W4A8, W8A8, Scheme
 

@@ -7,7 +7,7 @@ from tests.kernels.cases import CPU, using
 from tests.ops.cases import KINDS, assert_product, dense, random_case
 from tests.support import npu_double
 from vllm_ext_ascend import ops
-from vllm_ext_ascend.kernels import ascend
+from vllm_ext_ascend.kernels import ascend, selection
 
 
 @pytest.fixture(params=["cpu", "A2", "950", "310P"])
@@ -17,13 +17,14 @@ def linear(request):
         return
     with npu_double.installed(request.param) as double, using(ascend.kernels(CPU)):
         backend = ops.Backend(CPU)
-        assert not any(outcome.problem for outcome in backend.check(torch.float16).values())
 
         def judged(*operands, int4):
+            backend.linear(*operands, int4)  # As before any capture, since it checks the kernel.
             with double.graph_rules():
                 return backend.linear(*operands, int4)
 
         yield judged
+        assert not selection.report_failure.cache_info().currsize
 
 
 @KINDS

@@ -118,7 +118,7 @@ def test_a_dry_run_gives_the_plan_and_writes_nothing(cli, dense, out, text):
     ]
     plan = cli(*options, "--dry-run")
     assert not [path for path in out.parent.iterdir() if "out" in path.name]
-    assert "On A2: the rotate-w4a8 kernel" in plan
+    assert "On A2: vllm-ascend's W4A8 kernel" in plan
     assert "On cuda" not in plan
     kinds = r"(\d+ × int\d[^:\n]*?)(?::|, [\d.]+ KiB)"
     assert sorted(re.findall(kinds, cli(*options))) == sorted(re.findall(kinds, plan))
@@ -131,4 +131,6 @@ def test_a_dry_run_of_the_default_names_each_chips_kernel(cli, dense):
     assert "model.layers.N.mlp.down_proj for N = 0-1" in plan
     assert "On A3: the rotate-quant kernel, once converted to rotated int8" in plan
     assert "On 950: the weight-quant kernel\n" in plan
+    plan = cli("quantize", dense("untied_llama"), "--dry-run", "--scheme", "w8a8", "--no-calibrate")
+    assert "On A2: a kernel of vllm-ascend, which loads it\n" in plan
     assert "-o DIR" in cli("quantize", "unread", fails=True)

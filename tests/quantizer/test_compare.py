@@ -1,4 +1,6 @@
 import json
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -7,8 +9,8 @@ from torch.nn import functional
 
 from tests.quantizer.families import decoded, load
 from vllm_ext_ascend.cli import _detect, main
-from vllm_ext_ascend.plugin.stock_kernels import Device
-from vllm_ext_ascend.quantizer import comparison
+from vllm_ext_ascend.planning.chips import Device
+from vllm_ext_ascend.quantizer import comparison, scoring
 
 TEXT = "The quick brown fox jumps over the lazy dog. " * 14 + "\n"
 
@@ -36,7 +38,11 @@ def test_its_figures_are_those_of_transformers(cli, dense, corpus, out, capsys):
         scores.append(torch.cat([model(w[None]).logits[0, :-1] for w in windows]).log_softmax(-1))
         loss = functional.nll_loss(scores[-1], torch.cat([window[1:] for window in windows]))
         assert result[side]["perplexity"] == pytest.approx(float(loss.exp()), rel=1e-3)
-        assert result[side]["bytes"] == sum(f.stat().st_size for f in folder.glob("*.safetensors"))
+        stored = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+        assert result[side]["file_bytes"] == stored
+        assert side == "other" or result[side]["bytes"] == pytest.approx(
+            4 * model.num_parameters(), rel=0.01
+        )
         answer = model.generate(**prompt, max_new_tokens=48)[0, prompt.input_ids.shape[1] :]
         assert result["answers"][0][side] == tokenizer.decode(answer, skip_special_tokens=True)
     kl = functional.kl_div(scores[1], scores[0], log_target=True, reduction="batchmean")
@@ -68,7 +74,41 @@ def test_other_overrides_do_not_drop_a_setting(cli, dense, corpus, capsys, overr
     source, options = str(dense("llama")), ["--weights", "int8", "--json", "--prompt", "Why?"]
     words = ["compare", source, source, str(corpus), "--tokens", "100", "--dtype", "float32"]
     assert main([*words, *options, "--max-kl", "0", *overrides]) == 3
-    assert 1e-6 < json.loads(capsys.readouterr().out)["kl"] < 0.01
+    result = json.loads(capsys.readouterr().out)
+    assert 1e-6 < result["kl"] < 0.01
+    assert 0.25 < result["size_ratio"] < 0.4  # The table stays in float32.
+
+
+def test_vllms_refusal_is_given_with_its_cause(dense, corpus, capsys):
+    source = str(dense("llama"))
+    assert main(["compare", source, source, str(corpus), "--max-model-len", "9999"]) == 1
+    assert "(User-specified max_model_len (9999) is greater" in capsys.readouterr().err
+
+
+def test_answers_begin_after_any_thinking(cli, dense, corpus, monkeypatch):
+    source, jobs = dense("llama"), []
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    tokenizer.add_tokens(["<think>", "</think>"])
+    tokenizer.chat_template = "{{ messages[0].content }} Reply: <think>"
+    tokenizer.save_pretrained(source)
+    monkeypatch.setattr(comparison, "_run", lambda job: jobs.append(job) or engine_double(0.0)(job))
+    cli("compare", source, source, corpus, "--prompt", "Why?")
+    assert tokenizer.decode(jobs[0].prompts[0]) == "Why? Reply: <think></think>\n\n"
+    think, end = tokenizer.convert_tokens_to_ids(["<think>", "</think>"])
+
+    class ThinkingDouble:
+        """Stands in for an engine whose model thinks until its prompt holds a whole thought."""
+
+        model_config = SimpleNamespace(runner_type="generate")
+
+        def collective_rpc(self, *_, **__):
+            pass
+
+        def generate(self, prompts, *_, **__):
+            replies = ([7] if end in p["prompt_token_ids"] else [think, 8] for p in prompts)
+            return [SimpleNamespace(outputs=[SimpleNamespace(token_ids=ids)]) for ids in replies]
+
+    assert scoring.run(ThinkingDouble(), replace(jobs[0], prompts=[[9]], windows=[])) == [[7]]
 
 
 def test_a_setting_for_both_models_is_refused(cli, dense, corpus):

@@ -1,12 +1,18 @@
 """Calibration on text that the model writes."""
 
+import json
+from importlib.resources import files
+
 import pytest
 import torch
 import transformers
+from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 
+from tests.families import catalog
 from tests.quantizer.families import load
 from tests.support import models, oracle
-from vllm_ext_ascend.quantizer import own_text
+from vllm_ext_ascend.corpora.corpus import Corpus
+from vllm_ext_ascend.quantizer import calibration, own_text
 from vllm_ext_ascend.quantizer.calibration import calibration_text
 from vllm_ext_ascend.quantizer.recipe import Calibration
 from vllm_ext_ascend.quantizer.source import Source
@@ -36,6 +42,29 @@ def test_the_text_is_the_models_own_and_varied(dense):
     surprise = -predicted.gather(1, ids[:, OPENING:][chosen][:, None]).mean()
     entropy, at_random = -(predicted.exp() * predicted).sum(-1).mean(), -predicted.mean()
     assert abs(surprise - entropy) < 0.1 * (at_random - entropy)
+
+
+def test_nemotron_h_writes_its_own_text(cli, tmp_path, out):
+    catalog.save("nemotron_h", tmp_path / "dense")
+    report = cli("quantize", tmp_path / "dense", "--scheme", "w4a16", "-o", out, *FEW)
+    assert "64 tokens of its own text (GPTQ)" in report
+
+
+def test_a_folder_with_only_mistrals_tokenizer_is_calibrated(tmp_path, monkeypatch):
+    config = transformers.MistralConfig(**models.SMALL | {"vocab_size": 400})
+    models.save(transformers.MistralForCausalLM, config, tmp_path)
+    for path in (*tmp_path.glob("tokenizer*"), *tmp_path.glob("*.jinja")):
+        path.unlink()
+    tekken = json.loads((files("mistral_common") / "data/tekken_240718.json").read_text())
+    tekken["vocab"] = tekken["vocab"][:300]
+    tekken["config"] |= {"default_vocab_size": 400, "default_num_special_tokens": 100}
+    (tmp_path / "tekken.json").write_text(json.dumps(tekken))
+    (corpus := tmp_path / "corpus.txt").write_text(text := "the thing in [INST] 中国\n")
+    monkeypatch.setattr(calibration, "checkpoint_marks", lambda *_: None)  # It starts vLLM.
+    source = Source(str(tmp_path))
+    (window,) = calibration_text(source, Calibration(Corpus([corpus])), "w4a16")
+    assert window == Tekkenizer.from_file(tmp_path / "tekken.json").encode(text, True, False)
+    assert calibration_text(source, Calibration(tokens=16), "w4a16")[0][0] == window[0]
 
 
 def test_it_is_the_default_and_is_seeded(cli, dense, out):

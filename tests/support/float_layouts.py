@@ -3,6 +3,7 @@
 As in `layouts`, the decoded weights go to `layouts.decoded(folder)` for the oracle.
 """
 
+import functools
 import json
 import re
 import shutil
@@ -92,6 +93,23 @@ def _modelopt(matrix, _):
     return tensors | {"input_scale": _ONE[0].clone()}, values
 
 
+def _microscaled(matrix, _, leaf="weight_scale"):
+    exponents = (_largest(matrix, (1, 32)) / 448).log2().ceil()
+    steps = _spread(exponents.exp2(), (1, 32), matrix.shape)
+    codes = (matrix / steps).to(torch.float8_e4m3fn)
+    return {"weight": codes, leaf: (exponents + 127).byte()}, codes.float() * steps
+
+
+def _modelopt_block(matrix, _):
+    codes, scales, values = fp8(matrix, (128, 128))
+    return {"weight": codes, "weight_scale": scales[:, None, :, None]}, values
+
+
+def _modelopt_mixed(matrix, block):
+    """The layers that have 192 rows or columns are those of the MLP."""
+    return (_modelopt if 192 in matrix.shape else _microscaled)(matrix, block)
+
+
 def _ct(stored_format, bits, weights, inputs):
     floats = {"num_bits": bits, "type": "float", "symmetric": True}
     group = {"weights": floats | weights, "input_activations": floats | inputs}
@@ -118,12 +136,25 @@ def _kinds(block):
     }
 
 
+def _by_modelopt(algorithm):
+    return {"quant_method": "modelopt", "quant_algo": algorithm, "ignore": ["lm_head"]}
+
+
 KINDS = list(_kinds((128, 128)))
+OTHER_KINDS = {
+    "mxfp8": (
+        functools.partial(_microscaled, leaf="weight_scale_inv"),
+        {"quant_method": "mxfp8", "activation_scheme": "dynamic", "weight_block_size": [1, 32]},
+    ),
+    "modelopt-mxfp8": (_microscaled, _by_modelopt("MXFP8")),
+    "modelopt-block": (_modelopt_block, _by_modelopt("FP8_PB_WO")),
+    "modelopt-mixed": (_modelopt_mixed, _by_modelopt("MIXED_PRECISION")),
+}
 
 
 def save(dense, folder, kind="fp8-block", pattern=layouts.LINEARS, block=(128, 128)):
     """Quantize the modules that `pattern` matches."""
-    (write, config), values = _kinds(block)[kind], {}
+    (write, config), values = (_kinds(block) | OTHER_KINDS)[kind], {}
 
     def convert(tensors):
         for name in [n.removesuffix(".weight") for n in tensors if n.endswith(".weight")]:

@@ -32,7 +32,7 @@ def decoded(folder):
 def save(dense, folder, method, specs, version=1, same_order=True):
     """`specs` is one `Spec` for all linears, or maps patterns to them; the first match wins."""
     specs = specs if isinstance(specs, dict) else {LINEARS: specs}
-    values = {}
+    values, dense_linears = {}, []
 
     def convert(tensors):
         for name in [n.removesuffix(".weight") for n in tensors if n.endswith(".weight")]:
@@ -43,9 +43,14 @@ def save(dense, folder, method, specs, version=1, same_order=True):
                 *parts, values[f"{name}.weight"] = _round(matrix, spec, seed, dtype)
                 stored = _WRITERS[method](spec, *parts, version)
                 tensors |= {f"{name}.{leaf}": tensor for leaf, tensor in stored.items()}
+            elif tensors[f"{name}.weight"].ndim == 2 and re.search(r"\.\d+\.", name):
+                dense_linears.append(name)
 
     models.edit_tensors(shutil.copytree(dense, folder), convert)
-    models.edit_config(folder, quantization_config=_config(method, specs, version))
+    config = _config(method, specs, version)
+    if "ignore" in config:  # As llm-compressor lists the layers that it left dense.
+        config["ignore"] = sorted({*config["ignore"], *dense_linears})
+    models.edit_config(folder, quantization_config=config)
     models.edit_tensors(shutil.copytree(dense, decoded(folder)), lambda t: t.update(values))
     return folder
 

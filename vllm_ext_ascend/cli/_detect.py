@@ -1,82 +1,88 @@
-"""Learn what `serve` must tell vLLM about a model, and refuse a damaged one early."""
+"""Learn what a command must tell vLLM about a model, and refuse a damaged one early."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from vllm_ext_ascend.constants import LOADER, METHOD, MODELSLIM_FILE
+from vllm_ext_ascend.cli._vllm_options import quietly
+from vllm_ext_ascend.constants import METHOD
 from vllm_ext_ascend.errors import InputError
-from vllm_ext_ascend.files.disk import read_json
 from vllm_ext_ascend.files.hub import locate, require_hub_name
-from vllm_ext_ascend.files.shards import Header, model_headers
-from vllm_ext_ascend.files.side_files import is_side_file
 from vllm_ext_ascend.logs import logger
-from vllm_ext_ascend.plugin.stock_kernels import missing_kernel, this_device
-from vllm_ext_ascend.weights.layouts import LAYOUTS, declared_in, layout_of, method_of
+from vllm_ext_ascend.planning.chips import Device
+from vllm_ext_ascend.planning.loader import choose_loader
+from vllm_ext_ascend.planning.stored import NoConfigError, Stored, read_stored
+from vllm_ext_ascend.settings import Settings
+
+# With another load format, the folder's safetensors are not the weights, or not whole ones.
+READ_SAFETENSORS = (
+    *("auto", "hf", "mistral", "safetensors", "fastsafetensors", "instanttensor"),
+    *("runai_streamer", "dummy"),
+)
 
 
 @dataclass(frozen=True)
 class Detected:
-    """`quantization` is the flag that vLLM needs, and `reason` what stock has no kernel for."""
+    """`quantization` is the flag to give vLLM, and `reason` what stock has no kernel for."""
 
     config: Mapping[str, Any] = field(default_factory=dict)
     fp8_int4: bool = False
     quantization: str | None = None
     reason: str | None = None
+    stored: Stored | None = None
 
 
-def detect(model: str, revision: str | None, weights: bool = True) -> Detected:
-    """A folder and a hub name take the same steps. Without `weights`, read only the config."""
-    folder = _small_files(model, revision)
-    if folder is None or not (folder / "config.json").exists():
+def this_device() -> Device:
+    from vllm_ext_ascend.layers import device
+
+    with quietly():
+        return device.this_device()
+
+
+def assumed_device(chip: str) -> Device:
+    """A CPU is this machine's, and a GPU is an H100."""
+    from vllm_ext_ascend.layers import device
+
+    if chip == "cuda":
+        return Device(chip, humming=True, capability=(9, 0))
+    return device.this_device(chip) if chip == "cpu" else Device("npu", ascend=chip)
+
+
+def detect(model: str, revision: str | None, **options: Any) -> Detected:
+    """A folder and a hub name take the same steps. `options` are those of `read_stored`."""
+    if not _has_small_files(model, revision):
         return Detected()
-    config = read_json(folder / "config.json")
-    declared = declared_in(folder, config)
-    method = method_of(declared) if declared else METHOD
-    elsewhere = not declared and (folder / MODELSLIM_FILE).exists()
-    if not weights or elsewhere or method not in LAYOUTS:
-        return Detected(config)
-    if method != METHOD:
-        reason = _missing_kernel(declared or {}, model, revision)
-        return Detected(config, quantization=reason and LOADER, reason=reason)
-    layout = layout_of(declared or {"quant_method": METHOD})
-    headers = _headers(model, revision, folder)
-    marked = (layout.marks_module(name.rpartition(".")[2], h) for name, h in headers.items())
-    if headers and (declared or any(marked)):
-        layout.read(headers)
-        return Detected(config, fp8_int4=True, quantization=None if declared else METHOD)
-    return Detected(config, fp8_int4=bool(declared))
+    try:
+        return detect_in(stored_for(model, revision, **options), this_device())
+    except NoConfigError:
+        return Detected()
 
 
-def _small_files(model: str, revision: str | None) -> Path | None:
+def stored_for(model: str, revision: str | None, **options: Any) -> Stored:
+    stored = read_stored(model, revision, **options)
+    readable = options.get("load_format", "auto") in READ_SAFETENSORS
+    return stored if readable else replace(stored, read_headers=dict)
+
+
+def detect_in(stored: Stored, device: Device) -> Detected:
+    if stored.method == METHOD or stored.is_bare_fp8_int4:
+        _ = stored.contents  # It checks the headers.
+        return Detected(stored.config, True, None if stored.declared else METHOD, stored=stored)
+    loader = choose_loader(stored, device, Settings())
+    return Detected(
+        stored.config, False, loader.lacking and loader.quantization, loader.lacking, stored
+    )
+
+
+def _has_small_files(model: str, revision: str | None) -> bool:
     if "://" in model or Path(model).is_file():  # Only vLLM can read these.
-        return None
+        return False
     if not Path(model).exists():
         require_hub_name(model)
     try:
-        return locate(model, revision)
+        locate(model, revision)
     except InputError as error:  # vLLM may still find it, and has the last word.
         logger.warning("Nothing is detected: %s", error)
-        return None
-
-
-def _headers(model: str, revision: str | None, folder: Path) -> Mapping[str, Header]:
-    """A fault in weights that are here stops `serve`. They may also be in another format."""
-    here = any(not is_side_file(path) for path in folder.glob("*.safetensors"))
-    try:
-        return model_headers(model, revision)
-    except InputError as error:
-        if here:
-            raise
-        if not Path(model).exists():
-            logger.warning("No quantization is detected: %s", error)
-        return {}
-
-
-def _missing_kernel(config: Mapping[str, Any], model: str, revision: str | None) -> str | None:
-    try:
-        modules = layout_of(config).read(model_headers(model, revision))
-    except InputError:  # This plugin cannot serve it, so stock has the last word.
-        return None
-    return missing_kernel(method_of(config), modules.values(), this_device())
+        return False
+    return True

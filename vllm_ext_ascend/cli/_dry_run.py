@@ -1,6 +1,5 @@
 """What `quantize` would write, and which kernels would serve it."""
 
-import contextlib
 import re
 import tempfile
 from collections import defaultdict
@@ -9,22 +8,19 @@ from pathlib import Path
 
 import torch
 
-from vllm_ext_ascend.constants import METHOD
-from vllm_ext_ascend.kernels import Matmul, ascend
-from vllm_ext_ascend.kernels.ascend.chips import assumed
-from vllm_ext_ascend.kernels.reference import Reference
-from vllm_ext_ascend.kernels.rotating import fitted
-from vllm_ext_ascend.planning.chips import CHIPS
-from vllm_ext_ascend.planning.options import Options
+from vllm_ext_ascend.cli._detect import assumed_device
+from vllm_ext_ascend.kernels.selection import expected_kernel
+from vllm_ext_ascend.planning.chips import ASCEND, CHIPS
+from vllm_ext_ascend.planning.loader import choose_loader
+from vllm_ext_ascend.planning.options import Options, options_for
+from vllm_ext_ascend.planning.stored import Stored
 from vllm_ext_ascend.quantizer.job import Job
 from vllm_ext_ascend.quantizer.plan import Plan, Unit, units_of
 from vllm_ext_ascend.quantizer.recipe import Calibration, Recipe
 from vllm_ext_ascend.quantizer.report import kind_of
 from vllm_ext_ascend.quantizer.sizes import file_bytes, matrix_bytes, readable
 from vllm_ext_ascend.quantizer.source import Source
-from vllm_ext_ascend.weights.conversion import scale_dtype
-
-_META = torch.device("meta")
+from vllm_ext_ascend.settings import Settings
 
 
 def describe(
@@ -36,6 +32,9 @@ def describe(
         targets = job.plan(Path(scratch))
     size, dense = file_bytes(source, targets), file_bytes(source, {})
     yield f"It would take {readable(size)}, {size / dense:.3f} of {readable(dense)} dense."
+    declared = job.writer(targets).config()["quantization_config"]
+    written = Stored(source.config, declared, dict, imagine=lambda: source.headers)
+    chips = {chip: _options(written, chip) for chip in ([recipe.chip] if recipe.chip else CHIPS)}
     kinds: dict[str, list[Unit]] = defaultdict(list)
     for unit in units_of(source.matrices):
         kinds[kind_of(unit[0], targets[unit[0]]) if unit[0] in targets else "dense"].append(unit)
@@ -44,8 +43,9 @@ def describe(
         held = sum(matrix_bytes(source, matrix, targets.get(matrix)) for matrix in matrices)
         yield f"\n{len(matrices)} × {kind}, {readable(held)}"
         yield from (f"  {line}" for line in _modules(units))
-        for chip in () if kind == "dense" else [recipe.chip] if recipe.chip else CHIPS:
-            kernels = dict.fromkeys(_kernel(job, chip, unit, targets) for unit in units)
+        for chip, options in () if kind == "dense" else chips.items():
+            host = f"a kernel of {'vllm-ascend' if chip in ASCEND else 'vLLM'}, which loads it"
+            kernels = {_kernel(options, unit, targets) if options else host: None for unit in units}
             yield f"  On {chip}: {'; '.join(kernels)}"
     yield ""
     if job.smooths:
@@ -67,30 +67,31 @@ def _modules(units: Sequence[Unit]) -> Iterator[str]:
         yield f"{name} for N = {', '.join(runs)}" if runs else name
 
 
-def _kernel(job: Job, chip: str, unit: Unit, targets: Plan) -> str:
+def _options(written: Stored, chip: str) -> Options | None:
+    """Return None where the plugin would leave the checkpoint to its host."""
+    loader = choose_loader(written, assumed_device(chip), Settings())
+    return options_for(chip, written.layout, Settings()) if loader.is_plugin else None
+
+
+def _kernel(options: Options, unit: Unit, targets: Plan) -> str:
     """Say what one rank would take, if the kernel passes its check on the device."""
     first, target = unit[0], targets[unit[0]]
     if first.is_table:
         return "a lookup of rows"
     rows = 2 * first.rows if first.expert else sum(matrix.rows for matrix in unit)
-    on_ascend = chip not in ("cpu", "cuda")
-    fp8_int4 = "" if job.recipe.scheme == METHOD else None
-    options = Options(chip, fp8_int4=fp8_int4, int8_on=job.int8_on)
+    chip = options.chip
     dtype = torch.float16 if chip == "310P" else torch.bfloat16
-    with assumed(chip) if on_ascend else contextlib.nullcontext():
-        hold = options.experts if first.expert else options.linear
-        scheme = hold(target.scheme, rows, first.columns, dtype)
-        matmul = Matmul(scheme, rows, first.columns, dtype, scale_dtype(scheme, dtype))
-        if on_ascend:
-            kinds = (fitted(kind, matmul) for kind in ascend.kernels(_META))
-            taking = (
-                k for k in kinds if (k.takes_experts if first.expert else k.takes)(matmul, _META)
-            )
-            if (kind := next(taking, None if first.expert else Reference)) is None:
-                return 'no kernel, unless it is served with "weights": "int8"'
-            name = f"the {kind.name} kernel"
-        else:
-            name = "the cpu kernel" if chip == "cpu" else "the kernel that vLLM picks for the GPU"
+    hold = options.experts if first.expert else options.linear
+    scheme = hold(target.scheme, rows, first.columns, dtype)
+    matrices = [(scheme, rows, first.columns)]
+    if first.expert:  # Its second matrix.
+        shape = first.columns, first.rows
+        matrices.append((options.experts(target.scheme, *shape, dtype, second=True), *shape))
+    kernel = expected_kernel(chip, dtype, *matrices, experts=bool(first.expert))
+    if kernel is None:
+        return 'no kernel, unless it is served with "weights": "int8"'
+    name = f"{kernel} kernel" if kernel.startswith("vllm-ascend") else f"the {kernel} kernel"
+    name = kernel if chip == "cuda" else name
     if scheme == target.scheme:
         return name
     return f"{name}, once converted to {'rotated ' * bool(scheme.rotation)}int8"

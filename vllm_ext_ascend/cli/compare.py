@@ -7,7 +7,6 @@ import math
 import sys
 import textwrap
 from collections.abc import Iterator
-from importlib import util
 from typing import Any
 
 from vllm_ext_ascend import settings
@@ -59,8 +58,7 @@ def add_to(commands: Commands) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if arguments.max_kl is not None and not arguments.max_kl >= 0:
         raise InputError(f"--max-kl is {arguments.max_kl}; give 0 or more, such as 0.1")
-    if util.find_spec("vllm") is None:
-        raise InputError("vLLM is not installed; install this package's cuda or npu extra")
+    vllm_options.require_vllm()
     corpus = Corpus(arguments.corpus, arguments.column, arguments.encoding)
     shared = arguments.vllm_options
     first = _options(arguments.model, shared, arguments.revision)
@@ -95,7 +93,7 @@ def _options(
             f"{settings.KEY} in {vllm_options.OVERRIDES} would change both models alike; pass "
             "--weights or --activations, which are for OTHER alone"
         )
-    found = detect(model, revision)
+    found = detect(model, revision, **vllm_options.for_reading(vllm_options.parse(shared)))
     method = method or ("fp8_int4" if found.fp8_int4 else found.quantization)
     added = {settings.KEY: (held_as({}, found.config) | asked) or None}
     options = [*vllm_options.with_keys(shared, vllm_options.OVERRIDES, added)]
@@ -106,7 +104,7 @@ def _options(
 def _lines(result: dict[str, Any]) -> Iterator[str]:
     original, other = result["original"], result["other"]
     sizes = [f"{side['bytes'] / 2**20:,.1f} MiB" for side in (original, other)]
-    yield f"Size        {sizes[0]} -> {sizes[1]} ({result['size_ratio']:.3f})"
+    yield f"Size        {sizes[0]} -> {sizes[1]} ({result['size_ratio']:.3f}) in memory"
     yield f"KL          {result['kl']:.4f} nats a token, over {result['positions']:,} tokens"
     yield f"Same top-1  {result['same_top1']:.1%}"
     yield f"Perplexity  {original['perplexity']:.2f} -> {other['perplexity']:.2f}"

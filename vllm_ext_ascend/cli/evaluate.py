@@ -104,7 +104,12 @@ def _try_methods(arguments: argparse.Namespace, examples: Sequence[Any]) -> list
     parser = EngineArgs.add_cli_args(FlexibleArgumentParser(prog="vllm-ext-ascend evaluate"))
     given, usual = parser.parse_args(arguments.vllm_options), parser.parse_args([])
     options = {key: value for key, value in vars(given).items() if value != getattr(usual, key)}
-    found = detect(arguments.model, given.revision)
+    found = detect(
+        arguments.model,
+        given.revision,
+        load_format=given.load_format,
+        config_format=given.config_format,
+    )
     options = _defaults(found, arguments.question, examples) | options
     overrides = options.get("hf_overrides", {})
     # Every method needs the full head, and an empty "heads" lets the engine give hidden states.

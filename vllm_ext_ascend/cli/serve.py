@@ -4,32 +4,22 @@ import argparse
 import os
 import shlex
 import sys
-from importlib import metadata, util
-from pathlib import Path
+from importlib import metadata
 from typing import Any, NoReturn
 
 from vllm_ext_ascend import settings
+from vllm_ext_ascend.cli import _detect
 from vllm_ext_ascend.cli import _vllm_options as vllm_options
 from vllm_ext_ascend.cli._arguments import Commands
 from vllm_ext_ascend.cli._detect import Detected, detect
+from vllm_ext_ascend.cli._launch import search_for
 from vllm_ext_ascend.draft.dry_run import check_draft_settings
-from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.models.wemm import ARCHITECTURE, is_wemm
 from vllm_ext_ascend.plugin import versions
 
 _PLUGIN = "ext_ascend"
 # vLLM takes its name in VLLM_PLUGINS as consent to download adapters.
 _NEEDS_CONSENT = "lora_hf_hub_resolver"
-# With another load format, the folder's safetensors are not the weights, or not whole ones.
-_READ_SAFETENSORS = (
-    "auto",
-    "hf",
-    "safetensors",
-    "fastsafetensors",
-    "instanttensor",
-    "runai_streamer",
-    "dummy",
-)
 
 
 def add_to(commands: Commands) -> None:
@@ -49,13 +39,14 @@ def add_to(commands: Commands) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if util.find_spec("vllm") is None:
-        raise InputError("vLLM is not installed; install this package's cuda or npu extra")
+    vllm_options.require_vllm()
     versions.require_supported("`vllm-ext-ascend serve`")
     options = list(arguments.vllm_options)
     if arguments.hf_overrides:
         options += [vllm_options.OVERRIDES, arguments.hf_overrides]
     options = _completed(arguments.model, options, arguments.choice)
+    if arguments.dry_run:
+        _check(arguments.model, options)
     # A route loads only if VLLM_PLUGINS names it, and that list filters all other plugins too.
     plugins = ",".join([*other_plugins(), _PLUGIN])
     shown = shlex.join([arguments.model, *vllm_options.hide_keys(options)])
@@ -67,10 +58,7 @@ def run(arguments: argparse.Namespace) -> None:
 def _completed(model: str, options: list[str], choice: bool) -> list[str]:
     given = vllm_options.parse(options)
     overrides, added = vllm_options.json_object(given, vllm_options.OVERRIDES), dict[str, Any]()
-    if given.hf_token and given.hf_token[-1]:
-        os.environ["HF_TOKEN"] = given.hf_token[-1]  # For a private model, as vLLM will use it.
-    load_format = (given.load_format or "auto").lower()
-    found = detect(model, given.revision, weights=load_format in _READ_SAFETENSORS)
+    found = detect(model, given.revision, **vllm_options.for_reading(given))
     if found.quantization and not given.quantization:
         _explain(model, found)
         options += ["--quantization", found.quantization]
@@ -90,6 +78,16 @@ def _completed(model: str, options: list[str], choice: bool) -> list[str]:
     return vllm_options.with_keys(options, vllm_options.OVERRIDES, added) if added else options
 
 
+def _check(model: str, options: list[str]) -> None:
+    """Refuse what start-up would. A real start leaves the last word to vLLM."""
+    vllm_options.check_the_rest(options)
+    given = vllm_options.parse(options)
+    if stored := detect(model, given.revision, **vllm_options.for_reading(given)).stored:
+        device = _detect.this_device()
+        search, launch = search_for(model, stored, given, device, memory=0)
+        search.exactly(launch)
+
+
 def _explain(model: str, found: Detected) -> None:
     if found.reason:
         print(
@@ -99,9 +97,7 @@ def _explain(model: str, found: Detected) -> None:
 
 
 def _with_drafters_quantization(options: list[str], speculative: dict[str, Any]) -> list[str]:
-    model = str(speculative.get("model") or "")
-    # Without a slash, "model" may also be a method's name, such as ngram.
-    if "quantization" in speculative or not ("/" in model or (model and Path(model).is_dir())):
+    if "quantization" in speculative or not (model := vllm_options.drafter_of(speculative)):
         return options
     found = detect(model, speculative.get("revision"))
     if not found.quantization:

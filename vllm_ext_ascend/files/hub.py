@@ -18,6 +18,8 @@ BULK = (
 )
 # Sentence Transformers keeps its small layers in folders such as 1_Pooling and 2_Dense.
 SMALL_LAYERS = "[1-9]_*/*"
+_TOKENIZER_FILES = ("tokenizer.json", "vocab.*", "*.model")
+_MISTRALS_TOKENIZER_FILES = ("tekken.json", "tokenizer.model.v*")
 
 
 def require_hub_name(model: str) -> None:
@@ -73,6 +75,18 @@ def fetch_file(model: str, name: str, revision: str | None) -> Path | None:
         return None
 
 
+def file_names(model: str, revision: str | None) -> list[str]:
+    """Return the names of a model's files on the hub, or none if it cannot be asked."""
+    from huggingface_hub import list_repo_files
+
+    try:
+        return (model_scope.file_names if model_scope.chosen() else list_repo_files)(
+            model, revision=revision
+        )
+    except Exception:  # The hub's errors come from several HTTP libraries.
+        return []
+
+
 def for_transformers(model: str, revision: str | None) -> str:
     """Return what to give `from_pretrained`, which by itself would ask only Hugging Face."""
     if not model_scope.chosen():
@@ -107,11 +121,19 @@ def _commit(model: str, revision: str | None) -> str | None:
 def load_tokenizer(folder: Path) -> Any:
     from transformers import AutoTokenizer
 
-    # Without any of these files, Transformers would make up an empty tokenizer.
-    if not any(any(folder.glob(name)) for name in ("tokenizer.json", "vocab.*", "*.model")):
+    usual, mistrals = (
+        any(any(folder.glob(name)) for name in names)
+        for names in (_TOKENIZER_FILES, _MISTRALS_TOKENIZER_FILES)
+    )
+    if not (usual or mistrals):  # Transformers would make up an empty tokenizer.
         raise InputError(f"{folder} has no tokenizer; copy the model's tokenizer files into it")
     try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        found = AutoTokenizer.from_pretrained(folder, trust_remote_code=False) if usual else None
+        if found is not None and type(found).__name__ != "MistralCommonBackend":
+            return found
+        from vllm_ext_ascend.files.tekken import MistralTokenizer
+
+        return MistralTokenizer.from_pretrained(folder)
     except Exception as error:  # The tokenizers library raises bare exceptions.
         cause = first_line(error)
         raise InputError(f"cannot load the tokenizer in {folder}: {cause}") from error

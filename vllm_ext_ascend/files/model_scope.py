@@ -62,6 +62,12 @@ def _connect(model: str, revision: str | None) -> tuple[Any, str, Any, str]:
     return api, valid, cookies, endpoint
 
 
+def file_names(model: str, revision: str | None) -> list[str]:
+    if offline():
+        return []
+    return [file["Path"] for file in _module("api").HubApi().get_model_files(model, revision)]
+
+
 def tensor_entries(model: str, revision: str | None, shards: Sequence[str]) -> dict[str, Any]:
     """Return what the shards' headers say of each tensor, and download no weights."""
     import requests

@@ -3,6 +3,7 @@
 import functools
 import glob
 import itertools
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from safetensors import SafetensorError, safe_open
 
 from vllm_ext_ascend.errors import InputError, first_line
-from vllm_ext_ascend.files import hub, model_scope
+from vllm_ext_ascend.files import hub, mistral, model_scope
 from vllm_ext_ascend.files.disk import read_json
 from vllm_ext_ascend.files.side_files import is_side_file
 
@@ -30,6 +31,11 @@ class Header:
 
     def __str__(self) -> str:
         return f"{self.dtype} {self.shape}"
+
+    @property
+    def bits(self) -> int:
+        match = re.search(r"\d+", self.dtype)
+        return int(match[0]) if match else 8
 
 
 def open_file(path: Path, framework: str = "pt") -> Any:
@@ -127,28 +133,55 @@ class Checkpoint:
             return torch.cat([view[row : row + 1] for row in rows])
 
 
-def model_headers(model: str, revision: str | None = None) -> dict[str, Header]:
-    """Return a model's headers, and download no weights: where they go is vLLM's business."""
+def has_weights(folder: Path) -> bool:
+    return any(not is_side_file(path) for path in folder.glob("*.safetensors"))
+
+
+def model_headers(
+    model: str, revision: str | None = None, load_format: str = "auto"
+) -> dict[str, Header]:
+    """Return the headers of the files that vLLM loads. Downloading those is vLLM's business."""
     folder = hub.locate(model, revision)
-    listed = read_json(folder / INDEX).get("weight_map", {}) if (folder / INDEX).exists() else {}
-    shards = sorted(set(listed.values())) or [SINGLE]
+    own = mistral.weight_files(model, revision, folder) * (load_format in ("auto", "mistral"))
+    index = folder / (mistral.INDEX if own else INDEX)
+    listed = read_json(index).get("weight_map", {}) if index.exists() else {}
+    shards = sorted(set(listed.values())) or own or [SINGLE]
     here = all((folder / shard).exists() for shard in shards) and not hub.may_be_stale(model)
     if Path(model).is_dir() or here:
-        return Checkpoint(str(folder)).headers()
-    try:
-        return _remote_headers(model, hub.pinned(folder, revision), shards)
-    except Exception as error:  # The hub's errors come from several HTTP libraries.
-        raise InputError(
-            f"cannot read the tensor headers of {model} ({first_line(error)}); download it, and "
-            "give its folder"
-        ) from error
+        headers = _local_headers(folder, shards if own else None)
+    else:
+        try:
+            headers = _remote_headers(model, hub.pinned(folder, revision), shards, bool(own))
+        except Exception as error:  # The hub's errors come from several HTTP libraries.
+            raise InputError(
+                f"cannot read the tensor headers of {model} ({first_line(error)}); download it, "
+                "and give its folder"
+            ) from error
+    return {mistral.usual_leaf(name): header for name, header in headers.items()}
 
 
-def _remote_headers(model: str, revision: str | None, shards: Sequence[str]) -> dict[str, Header]:
+def _local_headers(folder: Path, shards: list[str] | None) -> dict[str, Header]:
+    if shards:
+        return {name: h for shard in shards for name, h in read_headers(folder / shard).items()}
+    checkpoint = Checkpoint(str(folder), bare=True)
+    headers = checkpoint.headers()
+    # With no index, vLLM also loads what lies beside a single file, such as a drafter's tensors.
+    for path in () if (folder / INDEX).exists() else sorted(folder.glob("*.safetensors")):
+        if path.name not in checkpoint.shards and not is_side_file(path):
+            headers = read_headers(path) | headers
+    return headers
+
+
+def _remote_headers(
+    model: str, revision: str | None, shards: Sequence[str], by_name: bool
+) -> dict[str, Header]:
     if model_scope.chosen():
         entries = model_scope.tensor_entries(model, revision, shards)
         return {name: Header(e["dtype"], tuple(e["shape"])) for name, e in entries.items()}
-    from huggingface_hub import get_safetensors_metadata
+    from huggingface_hub import get_safetensors_metadata, parse_safetensors_file_metadata
 
-    files = get_safetensors_metadata(model, revision=revision).files_metadata.values()
+    if by_name:
+        files = [parse_safetensors_file_metadata(model, name, revision=revision) for name in shards]
+    else:
+        files = [*get_safetensors_metadata(model, revision=revision).files_metadata.values()]
     return {n: Header(t.dtype, tuple(t.shape)) for f in files for n, t in f.tensors.items()}

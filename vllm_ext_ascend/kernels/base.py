@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import torch
@@ -13,6 +13,7 @@ from vllm_ext_ascend.weights.weight import QuantizedWeight
 HALVES = (torch.bfloat16, torch.float16)
 FLOATS = (*HALVES, torch.float32)
 Operands = Sequence[torch.Tensor]
+_PLAIN_SIDE = 1024  # Every group, block and tile divides it.
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,22 @@ class Kernel(ABC):
     @classmethod
     def takes_experts(cls, matmul: Matmul, device: torch.device) -> bool:
         return cls.takes(matmul, device)
+
+    @classmethod
+    def refusal(cls, matmul: Matmul, device: torch.device, experts: bool = False) -> str | None:
+        """Say why it does not take a matmul, by the one change under which it would."""
+        takes = cls.takes_experts if experts else cls.takes
+        if takes(matmul, device):
+            return None
+        half, plain = torch.float16, replace(matmul, rows=_PLAIN_SIDE, columns=_PLAIN_SIDE)
+        changes = {
+            f"{matmul.dtype} inputs": replace(matmul, dtype=half, scale_dtype=half),
+            f"matrix of {matmul.rows} × {matmul.columns}": plain,
+        }
+        for fault, changed in changes.items():
+            if takes(changed, device):
+                return f"it takes no {fault}".replace("torch.", "")
+        return f"it takes no {'experts' if experts else 'linear layer'} in {matmul.scheme}"
 
     def prepare(self, weight: QuantizedWeight) -> Operands:
         """Return the tensors that `apply` reads. A layer keeps these, and drops the weight."""

@@ -9,11 +9,17 @@ from typing import NamedTuple
 import torch
 
 from vllm_ext_ascend.errors import InputError
+from vllm_ext_ascend.kernels import ascend
+from vllm_ext_ascend.kernels.ascend.chips import assumed
+from vllm_ext_ascend.kernels.ascend.w4a8 import W4A8Kernel
 from vllm_ext_ascend.kernels.base import Kernel, Matmul
 from vllm_ext_ascend.kernels.check import check, describe
 from vllm_ext_ascend.kernels.reference import Reference
 from vllm_ext_ascend.kernels.rotating import fitted
 from vllm_ext_ascend.logs import logger
+from vllm_ext_ascend.planning.chips import ASCEND
+from vllm_ext_ascend.weights.conversion import scale_dtype
+from vllm_ext_ascend.weights.scheme import W4A8, W8A8, Scheme
 
 PACKAGES = {
     "cpu": "vllm_ext_ascend.kernels.cpu",
@@ -50,11 +56,16 @@ def is_skipped(kernel: str) -> bool:
 def candidates(
     matmul: Matmul, device: torch.device, experts: bool = False, repack: bool = True
 ) -> Iterator[type[Kernel]]:
-    for kind in (fitted(kind, matmul) for kind in tuned(device).kernels):
-        if is_skipped(kind.name):
-            continue
+    kinds = [kind for kind in tuned(device).kernels if repack or not kind.repacks]
+    return _taking(kinds, matmul, device, experts)
+
+
+def _taking(
+    kinds: Sequence[type[Kernel]], matmul: Matmul, device: torch.device, experts: bool
+) -> Iterator[type[Kernel]]:
+    for kind in (fitted(kind, matmul) for kind in kinds):
         takes = kind.takes_experts if experts else kind.takes
-        if (repack or not kind.repacks) and takes(matmul, device):
+        if not is_skipped(kind.name) and takes(matmul, device):
             yield kind
 
 
@@ -74,8 +85,39 @@ def select(
         report_failure(kernel.name, str(matmul.scheme), device, problem)
     else:
         kernel = Reference(matmul, device)
+        if reasons := refusals(matmul, device, experts):
+            logger.info("%s takes the portable kernel. %s", matmul, reasons)
     logger.debug("%s on %s takes the %s kernel", matmul, device, kernel.name)
     return SELECTED.setdefault(kernel.key, kernel)
+
+
+def refusals(matmul: Matmul, device: torch.device, experts: bool = False) -> str:
+    """Say why each of a device's own kernels does not take a matmul."""
+    names: dict[str, dict[str, None]] = {}
+    for kind in tuned(device).kernels:
+        if reason := fitted(kind, matmul).refusal(matmul, device, experts):
+            names.setdefault(reason, {})[kind.name] = None
+    return "; ".join(f"{', '.join(each)}: {reason}" for reason, each in names.items())
+
+
+def expected_kernel(
+    chip: str, dtype: torch.dtype, *matrices: tuple[Scheme, int, int], experts: bool = False
+) -> str | None:
+    """Name what a chip that need not be here would select, if each kernel passed its check.
+
+    It is for the first of the `matrices`, each a scheme with its rows and columns. The others are
+    those of the same `experts`, since vllm-ascend takes either all or none.
+    """
+    if chip not in ASCEND:
+        return "cpu" if chip == "cpu" else "the kernel that vLLM picks for the GPU"
+    matmuls = [Matmul(*matrix, dtype, scale_dtype(matrix[0], dtype)) for matrix in matrices]
+    schemes, device = {each.scheme.unrotated for each in matmuls}, torch.device("meta")
+    with assumed(chip):
+        int4 = schemes == {W4A8} and all(map(W4A8Kernel.takes_unpadded, matmuls))
+        if experts and chip != "310P" and (int4 or schemes == {W8A8}):
+            return f"vllm-ascend's {'W4A8' if int4 else 'W8A8'}"
+        taking = _taking(ascend.kernels(device), matmuls[0], device, experts)
+        return next((kind.name for kind in taking), None if experts else Reference.name)
 
 
 def require_working(device: torch.device, kernel: str, problem: str) -> None:

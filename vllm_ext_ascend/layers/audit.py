@@ -10,6 +10,7 @@ from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from vllm_ext_ascend.errors import InputError, first_line
+from vllm_ext_ascend.files import mistral
 from vllm_ext_ascend.files.loading import Weights, load_checked, require_all
 from vllm_ext_ascend.layers import dense, quirks
 from vllm_ext_ascend.layers.config import ExtAscendConfig
@@ -17,6 +18,7 @@ from vllm_ext_ascend.layers.experts.weights import DOWN, UP
 from vllm_ext_ascend.layers.inventory import block_of
 from vllm_ext_ascend.layers.linear import QuantizedLinearMethod
 from vllm_ext_ascend.layers.load_tracer import LoadTracer
+from vllm_ext_ascend.layers.report import report_expanded
 from vllm_ext_ascend.layers.weight_converter import WeightConverter
 from vllm_ext_ascend.patching import wrap
 from vllm_ext_ascend.weights.layout import Role
@@ -47,6 +49,11 @@ def check_loading(
     A drafter is offered the target's tensors too, and may borrow its tables and norms later. So
     only its experts and the layers on this plugin's kernels are held to that.
     """
+    quirks.divide_activations(model, config.inventory.divided)
+    for name, module in config.inventory.unheld.items():
+        if converter and name not in converter.held:
+            converter.expanded[name] = module
+            report_expanded(name, str(module.scheme))
     pieces = _pieces(model, drafter) if whole else {}
 
     def load(original: Callable[[Weights], set[str] | None], weights: Weights) -> set[str] | None:
@@ -102,7 +109,9 @@ def _sound(weights: Weights, config: ExtAscendConfig, idle: set[str]) -> Weights
     The tensors that change no result are added to `idle`.
     """
     for name, tensor in weights:
-        parent, _, leaf = name.rpartition(".")
+        parent, _, leaf = mistral.usual_leaf(name).rpartition(".")
+        if config.layout and name.endswith(".qscale_act"):  # For inputs, or for a cache.
+            continue
         if config.layout and (module := config.inventory.modules.get(parent)):
             config.layout.check(module, leaf, tensor)
             if module.leaves.get(leaf) is Role.NONE:

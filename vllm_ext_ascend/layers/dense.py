@@ -25,15 +25,6 @@ from vllm_ext_ascend.weights.weight import QuantizedWeight
 STORED = "dense"
 SCALE = "int8_scale"  # No checkpoint has such a tensor.
 _LEAVES = {"weight": Role.CODES, SCALE: Role.SCALES}
-_FEWEST_ROWS = 16
-
-
-def is_rounded(layer: Any, prefix: str) -> bool:
-    """A router's or a gate's few outputs decide much, and weigh nothing."""
-    *parents, leaf = prefix.split(".")
-    decides = leaf == "gate" or leaf.endswith("_gate") or "router" in (*parents[-1:], leaf)
-    # Latent attention folds `kv_b_proj` into dense matrices of its own.
-    return layer.output_size >= _FEWEST_ROWS and not decides and leaf != "kv_b_proj"
 
 
 def add_parameters(

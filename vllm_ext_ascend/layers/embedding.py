@@ -101,10 +101,8 @@ def compress_embeddings(model: nn.Module, config: ExtAscendConfig, tied_head: bo
             table.quant_method.create_weights(table, columns, [held], columns, rows, dtype)
             continue
         if stored.scheme not in (FP8, INT8) or "weight" not in stored.leaves:
-            raise InputError(
-                f"{stored} is an embedding in {stored.scheme}, which no kernel takes; quantize the "
-                "model again with its embedding left dense"
-            )
+            config.inventory.unheld[stored.name] = stored
+            continue
         if (stored.rows, stored.columns) != (rows, columns):
             raise InputError(
                 f"{stored} holds {stored.rows} × {stored.columns} weights, but the model needs an "

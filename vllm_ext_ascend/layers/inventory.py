@@ -2,12 +2,15 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from vllm_ext_ascend.errors import InputError
-from vllm_ext_ascend.files.loading import require_all
-from vllm_ext_ascend.weights.layout import Headers, Layout, StoredModule
+from vllm_ext_ascend.files import mistral
+from vllm_ext_ascend.files.loading import RESTORE, require_all
+from vllm_ext_ascend.planning.roles import ROW_PARALLEL
+from vllm_ext_ascend.weights.awq import is_activation_scale
+from vllm_ext_ascend.weights.layout import Headers, Layout, Role, StoredModule
 
 # For model classes that fuse these without declaring it.
 _USUAL_FUSIONS = {
@@ -25,8 +28,19 @@ class Inventory:
     def __init__(self, layout: Layout | None, headers: Headers) -> None:
         self.headers = headers
         self.modules = layout.read(headers) if layout else {}
-        self._dense_values = {name for name in headers if name.endswith(".v_proj.weight")}
-        self._by_name = {f"{name}.weight": module for name, module in self.modules.items()}
+        self._by_name = {
+            f"{alias}.weight": module
+            for name, module in self.modules.items()
+            for alias in (name, mistral.usual_module(name))
+        }
+        self.divided = {
+            name.removesuffix(".scales"): header.shape[0]
+            for name, header in headers.items()
+            if is_activation_scale(name) and len(header.shape) == 1
+        }
+        # The modules for which a layer was sought, but which no layer can hold as they are.
+        self.unheld: dict[str, StoredModule] = {}
+        self._weights = {name.removesuffix(".weight") for name in headers if name[-7:] == ".weight"}
         # For each layer of experts, dense ones too: its name, and its experts' projections.
         found: defaultdict[str, set[tuple[int, str]]] = defaultdict(set)
         for match in filter(None, map(_EXPERT.fullmatch, headers)):
@@ -51,23 +65,35 @@ class Inventory:
     def find_parts(self, name: str, fusions: Fusions, keys_are_values: bool) -> list[StoredModule]:
         parts, parent = self.named_parts(name, fusions), name.rpartition(".")[0]
         if keys_are_values and (keys := parts.get(f"{parent}.k_proj")):
-            values = keys.name.removesuffix("k_proj") + "v_proj.weight"
-            if values not in self._dense_values:
+            values = keys.name.removesuffix("k_proj") + "v_proj"
+            if values not in self._weights:
                 parts[f"{parent}.v_proj"] = parts[f"{parent}.v_proj"] or keys
-        return _alike(parts)
+        present = [part for part in parts.values() if part]
+        if _alike(parts.values()):
+            return present
+        for other in (name for name, part in parts.items() if not part) if present else ():
+            stored = f"{present[0].name.rpartition('.')[0]}.{other.rpartition('.')[2]}"
+            if stored not in self._weights and present[0].name.endswith("_proj"):
+                raise InputError(f"{stored}.{present[0].leaf(Role.CODES)} is missing; {RESTORE}")
+        return []
 
     def find_experts(self, name: str, count: int) -> dict[str, StoredModule]:
-        """Return the first expert's projections, having checked that all experts match it."""
+        """Return the first expert's projections, if kernels can hold all experts like it."""
         found = _look_up(self._experts, f"{name}.0.weight") or self._sole_experts(block_of(name))
         stored, present = found or ("", set())
-        first = {}
+        modules: dict[str, list[StoredModule | None]] = {}
         for projection in sorted({projection for _, projection in present}):
             names = {f"{stored}.{expert}.{projection}": expert for expert in range(count)}
             there = {name for name, expert in names.items() if (expert, projection) in present}
             require_all(names, there)
-            if parts := _alike({name: self.modules.get(name) for name in names}):
-                first[projection] = parts[0]
-        return first
+            modules[projection] = [*map(self.modules.get, names)]
+        first = {projection: each[0] for projection, each in modules.items() if each[0]}
+        ups = (each[0] for projection, each in modules.items() if projection not in ROW_PARALLEL)
+        reordered = any(module.reordered for module in first.values())
+        if all(map(_alike, (*modules.values(), ups))) and not reordered:
+            return first
+        self.unheld |= {part.name: part for each in modules.values() for part in each if part}
+        return {}
 
     def _sole_experts(self, block: str) -> Any:
         """Loaders rename experts within their layer, which has only one set of them."""
@@ -87,18 +113,12 @@ def block_of(name: str) -> str:
 def _look_up(table: Mapping[str, Any], name: str) -> Any:
     # vLLM names a draft model's layers apart. A checkpoint of the bare backbone lacks `model.`.
     name = name.removeprefix("draft_model.")
-    names = (name, name.removeprefix("model."), name.removeprefix("transformer."))
+    names: tuple[str, ...] = (name, name.removeprefix("model."), name.removeprefix("transformer."))
+    names += (name.removeprefix("language_model."),)  # Mistral's own format lacks that.
     return next(filter(None, map(table.get, names)), None)
 
 
-def _alike(found: Mapping[str, StoredModule | None]) -> list[StoredModule]:
-    """Return modules that share one layer: all of them, or none if all are dense."""
-    parts = [part for part in found.values() if part]
-    for name, part in found.items() if parts else ():
-        if part is None or not part.fuses_with(parts[0]):
-            leaf = str(parts[0]).rpartition(".")[2]
-            raise InputError(
-                f"{name}.{leaf} is missing or is not {parts[0].scheme} like {parts[0]}, with "
-                "which vLLM fuses it; quantize both alike, or keep both dense"
-            )
-    return parts
+def _alike(modules: Iterable[StoredModule | None]) -> bool:
+    """Whether one layer can hold them all. None is a dense one."""
+    found = list(modules)
+    return all(part and found[0] and part.fuses_with(found[0]) for part in found)

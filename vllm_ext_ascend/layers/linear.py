@@ -14,6 +14,7 @@ from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.files.loading import RESTORE
 from vllm_ext_ascend.layers import mlp, parameters
 from vllm_ext_ascend.layers.report import report
+from vllm_ext_ascend.planning.holding import check_groups_are_whole
 from vllm_ext_ascend.planning.options import Options
 from vllm_ext_ascend.weights.conversion import converted
 from vllm_ext_ascend.weights.layout import Layout, Role, StoredModule
@@ -54,7 +55,7 @@ class QuantizedLinearMethod(LinearMethodBase):
         self._check_shapes(stored_rows, input_size)
         vision = "visual" in module.name or "vision" in module.name
         fix = "--mm-encoder-tp-mode data" if vision else "a smaller --tensor-parallel-size"
-        parameters.check_groups_are_whole(module, input_size_per_partition, fix)
+        check_groups_are_whole(module, input_size_per_partition, fix)
         self._dtype, self._sizes = params_dtype, output_partition_sizes
         self._columns, self._ranks = (
             input_size_per_partition,

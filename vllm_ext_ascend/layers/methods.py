@@ -14,6 +14,7 @@ from vllm_ext_ascend.layers import dense, quirks
 from vllm_ext_ascend.layers.experts.method import KernelExpertsMethod
 from vllm_ext_ascend.layers.experts.weights import ExpertWeights, RoundedExpertWeights
 from vllm_ext_ascend.layers.linear import ExpandedLinearMethod, QuantizedLinearMethod
+from vllm_ext_ascend.planning import roles
 
 if TYPE_CHECKING:
     from vllm_ext_ascend.layers.config import ExtAscendConfig
@@ -26,7 +27,7 @@ def method_for(
     if linear and (method := stored_method(config, layer, prefix)):
         return method
     rounds = linear and options.int8_weights and not quirks.stays_dense(layer, prefix)
-    if rounds and dense.is_rounded(layer, prefix):
+    if rounds and roles.is_rounded(prefix, layer.output_size):
         return dense.RoundedLinearMethod(prefix, options)
     if isinstance(layer, RoutedExperts):
         count = layer.moe_config.num_logical_experts

@@ -52,20 +52,6 @@ def is_split_by_columns(module: StoredModule, leaf: str) -> bool:
     return role is Role.CODES or (module.scheme.group is not None and role is not Role.FACTOR)
 
 
-def check_groups_are_whole(module: StoredModule, columns: int, fix: str) -> None:
-    if (block := module.scheme.rotation) and columns % block:
-        raise InputError(
-            f"{module} would have {columns} columns on each rank, which splits a rotation's "
-            f"block of {block}; pass {fix}"
-        )
-    unit = max(module.scheme.group or 1, 8 // module.scheme.bits)
-    if columns % unit:
-        raise InputError(
-            f"{module} would have {columns} columns on each rank, which splits an "
-            f"int{module.scheme.bits} group of {unit}; pass {fix}"
-        )
-
-
 def destination(
     param: nn.Parameter, tensor: torch.Tensor, **attributes: Any
 ) -> tuple[nn.Parameter, torch.Tensor]:

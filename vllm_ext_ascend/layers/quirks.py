@@ -1,19 +1,20 @@
 """What some of vLLM's models do to a layer, besides loading it as it is stored and calling it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import nn
 from vllm.config import get_current_vllm_config_or_none
+from vllm.distributed import get_tp_group
 
 from vllm_ext_ascend.files.loading import Weights, require_shape
-from vllm_ext_ascend.weights.layout import Role, StoredModule
+from vllm_ext_ascend.planning import anatomy
+from vllm_ext_ascend.planning.roles import ROUTERS
+from vllm_ext_ascend.weights.layout import StoredModule
 
-# Models and devices read a router's weight, or its dtype, without calling the layer.
-_ROUTERS = ("gate", "router", "modality_router")
 _GROUPS = ("mamba_n_groups", "n_groups")
 _ROUTING_BIAS = "e_score_correction_bias"
-_LLAMA_4_PERMUTES = ("weight", "weight_packed", "weight_scale")
 
 
 def stays_dense(layer: Any, prefix: str) -> bool:
@@ -22,7 +23,7 @@ def stays_dense(layer: Any, prefix: str) -> bool:
     # Mamba-2 gives it a loader of its own if the ranks must share a group of states.
     regrouped = leaf == "in_proj" and len(getattr(layer, "output_sizes", ())) < 2
     ranks = getattr(layer, "tp_size", 1)
-    return leaf in _ROUTERS or (regrouped and ranks > 1 and bool(_setting(*_GROUPS)))
+    return leaf in ROUTERS or (regrouped and ranks > 1 and bool(_setting(*_GROUPS)))
 
 
 def keys_are_values() -> bool:
@@ -36,15 +37,7 @@ def reorders_rows(prefix: str) -> bool:
 
 
 def needs_dense_tensors(parts: Sequence[StoredModule]) -> bool:
-    """Llama 4's loader permutes the rows of queries and keys, but only under some names."""
-    if _setting("model_type") != "llama4_text" or not parts[0].name.endswith(".q_proj"):
-        return False
-    by_row = (Role.CODES, Role.SCALES, Role.ZEROS)
-    return any(
-        1 < part.block_rows < part.rows or (role in by_row and leaf not in _LLAMA_4_PERMUTES)
-        for part in parts
-        for leaf, role in part.leaves.items()
-    )
+    return anatomy.needs_dense_tensors(_setting("model_type"), parts)
 
 
 def place_routing_biases(model: nn.Module, weights: Weights) -> Weights:
@@ -57,6 +50,34 @@ def place_routing_biases(model: nn.Module, weights: Weights) -> Weights:
                 bias.data.copy_(tensor)
                 continue
         yield name, tensor
+
+
+class DividedActivation(nn.Module):
+    """An activation whose result AutoAWQ divides, having multiplied the next layer's columns."""
+
+    def __init__(self, activation: nn.Module, columns: int, device: torch.device) -> None:
+        super().__init__()
+        self.activation = activation
+        scales = torch.empty(columns, dtype=torch.float32, device=device)
+        self.scales = nn.Parameter(scales, requires_grad=False)
+        vars(self.scales)["weight_loader"] = _load_share
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return (self.activation(x) / self.scales).to(x.dtype)
+
+
+def divide_activations(model: nn.Module, widths: Mapping[str, int]) -> None:
+    """`widths` are by the activations' names in the checkpoint, which may lack the first part."""
+    for path, activation in list(model.named_modules(remove_duplicate=False)) if widths else ():
+        if width := widths.get(path) or widths.get(path.partition(".")[2]):
+            parent, _, leaf = path.rpartition(".")
+            mlp, share = model.get_submodule(parent), width // get_tp_group().world_size
+            setattr(mlp, leaf, DividedActivation(activation, share, next(mlp.parameters()).device))
+
+
+def _load_share(param: nn.Parameter, tensor: torch.Tensor) -> None:
+    group = get_tp_group()
+    param.data.copy_(tensor.chunk(group.world_size)[group.rank_in_group])
 
 
 def _setting(*keys: str) -> Any:

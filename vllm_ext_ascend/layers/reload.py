@@ -10,8 +10,8 @@ from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.files import hub
 from vllm_ext_ascend.files.disk import read_json
 from vllm_ext_ascend.files.loading import Weights
-from vllm_ext_ascend.files.shards import FLOATS, Header
-from vllm_ext_ascend.layers.config import ExtAscendConfig, read_headers
+from vllm_ext_ascend.files.shards import FLOATS, Header, model_headers
+from vllm_ext_ascend.layers.config import ExtAscendConfig
 from vllm_ext_ascend.weights.layouts import declared_in, layout_of
 
 _UNLIKE = "is not quantized like the running model"
@@ -81,7 +81,7 @@ def _difference(config: ExtAscendConfig, path: str, revision: str | None) -> str
         return f"it is {new}, not {old}"
     if layout is None and (whole or not any(folder.glob("*.safetensors"))):
         return None
-    headers, known = read_headers(path, revision), config.inventory.modules
+    headers, known = model_headers(path, revision, config.load_format), config.inventory.modules
     if layout is None:
         codes = (name for name, header in headers.items() if _misfits(config, name, header))
         return next((f"{name} is not dense" for name in codes), None)

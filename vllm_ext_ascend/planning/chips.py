@@ -49,3 +49,23 @@ def chip_name(text: str) -> str:
     spelt = re.sub(r"^(ascend|atlas)[ _-]*", "", text.strip().lower())
     names = {name.lower(): name for name in CHIPS} | _OTHER_NAMES
     return names.get(re.sub(r"(?<=910b|310p)\d$", "", spelt), text)
+
+
+@dataclass(frozen=True)
+class Device:
+    """`kind` is torch's name for it. The rest says what the host's kernels there can count on."""
+
+    kind: str
+    avx512: bool = False
+    int8_experts: bool = False
+    humming: bool = False
+    exact_int8: bool = True
+    capability: tuple[int, int] = (8, 0)
+    exllama: bool = False
+    ascend: str = "A2"
+    w4a8_linears: bool = False
+
+    @property
+    def chip(self) -> str:
+        """Its name in the table of chips, if it has one."""
+        return {"npu": self.ascend, "rocm": "cuda"}.get(self.kind, self.kind)

@@ -6,8 +6,10 @@ import os
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from vllm_ext_ascend.constants import METHOD
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.planning.chips import ASCEND, FUSED_ROTATION
+from vllm_ext_ascend.settings import Settings
 from vllm_ext_ascend.weights.fp8_int4 import INT4
 from vllm_ext_ascend.weights.layout import Layout
 from vllm_ext_ascend.weights.scheme import (
@@ -124,6 +126,8 @@ class Options:
             turned = stored.rotation and not self.rotates_experts
             unserved = stored.floating or turned or int8_zeros  # By vLLM's kernels.
             return experts and self.device == "cuda" and bool(unserved)
+        if experts and not takes_experts(self.chip, stored):
+            return True
         if self.chip in self.int8_on and dtype.itemsize == 2:
             return True
         if self.fp8_int4 is not None:  # Neither of its schemes has a fast kernel on A2 and A3.
@@ -132,12 +136,26 @@ class Options:
         return stored.floating and (experts or (self.chip, stored) != ("950", FP8))
 
 
-def asked_int8(layout: Layout | None) -> tuple[str, ...]:
-    """Return the chips on which a checkpoint asks for int8, unless the user declines."""
-    return layout.int8_on if layout and os.environ.get(VARIABLE) != "none" else ()
+def takes_experts(chip: str, scheme: Scheme) -> bool:
+    """The 310P has one operator for quantized experts, and the 950's takes no groups of 16."""
+    return scheme.unrotated == W8A8 if chip == "310P" else (chip, scheme.group) != ("950", 16)
 
 
-def requested_int8(on_ascend: bool) -> str:
+def options_for(chip: str, layout: Layout | None, asked: Settings) -> Options:
+    """For a checkpoint that this plugin loads. `layout` is None for a dense one."""
+    options = Options(
+        chip,
+        int8_weights=bool(asked.weights or not layout),
+        int4_experts=asked.weights == "int4",
+        int8_activations=bool(asked.activations),
+        int8_on=layout.int8_on if layout and os.environ.get(VARIABLE) != "none" else (),
+    )
+    if layout and layout.method == METHOD:
+        return replace(options, fp8_int4=_requested_int8(options.on_ascend))
+    return options
+
+
+def _requested_int8(on_ascend: bool) -> str:
     value = os.environ.get(VARIABLE, "")
     if value not in _CHOICES:
         raise InputError(f"{VARIABLE} is {value!r}; set it to none, fp8 or all, or unset it")

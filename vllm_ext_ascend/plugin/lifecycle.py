@@ -10,12 +10,11 @@ from vllm_ext_ascend import settings
 from vllm_ext_ascend.constants import LOADER, METHOD
 from vllm_ext_ascend.draft import spec as draft_spec
 from vllm_ext_ascend.draft import weights as draft_weights
-from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.head import spec as head_spec
 from vllm_ext_ascend.models import loaders, startup, targets
 from vllm_ext_ascend.models.drafter import Drafter
 from vllm_ext_ascend.plugin.drafting import config as draft_length
-from vllm_ext_ascend.weights.compressed_tensors import SMOOTHED
+from vllm_ext_ascend.weights.compressed_tensors import check_takes_adapters
 
 
 def read_settings(original: Callable[..., None], config: VllmConfig) -> None:
@@ -27,7 +26,8 @@ def read_settings(original: Callable[..., None], config: VllmConfig) -> None:
         asked = settings.resolve(model.hf_config, model.model, model.revision)
         draft_weights.resolve(config, asked)
         _check_loaders(config, asked)
-        _check_adapters(config)
+        if config.lora_config:
+            check_takes_adapters(model.model_arch_config.quantization_config or {})
         head_spec.resolve(config, asked)
         draft_spec.resolve(config, asked)
         startup.prepare(config)
@@ -45,16 +45,8 @@ def _check_loaders(config: VllmConfig, asked: settings.Settings) -> None:
     for model, load_config in models:
         if model is not None and model.quantization in (METHOD, LOADER):
             loaders.require_checkpoint(load_config, f"quantization {model.quantization}")
-
-
-def _check_adapters(config: VllmConfig) -> None:
-    declared = config.model_config.model_arch_config.quantization_config or {}
-    if config.lora_config and declared.get(SMOOTHED):
-        raise InputError(
-            "this checkpoint is smoothed, so a LoRA adapter for its original would answer wrongly; "
-            "merge the adapter before `quantize`, or use --scheme w8a16. For an adapter that was "
-            f"trained on this checkpoint, remove {SMOOTHED} from config.json"
-        )
+            if load_config.load_format != "auto":  # It says which files are read.
+                settings.keep(model.hf_config, load_format=load_config.load_format)
 
 
 def create_model(

@@ -3,7 +3,7 @@
 import functools
 import os
 import sys
-from importlib import import_module, metadata
+from importlib import import_module, metadata, util
 from typing import Any
 
 from vllm_ext_ascend.errors import InputError
@@ -101,6 +101,11 @@ def drafts_from_hidden_states(speculative: Any) -> bool:
 def load_chat_template(template: str | None) -> str | None:
     home = "entrypoints" if before("0.32") else "renderers"
     return import_module(f"vllm.{home}.chat_utils").load_chat_template(template)
+
+
+def add_serve_options(parser: Any) -> Any:
+    home = "common" if util.find_spec("vllm.entrypoints.common") else "launchers"
+    return import_module(f"vllm.entrypoints.{home}.cli_args").make_arg_parser(parser)
 
 
 def qwen3_5_module() -> str:

@@ -16,6 +16,7 @@ from typing import Any
 import psutil
 import torch
 
+from vllm_ext_ascend.chat import Chat
 from vllm_ext_ascend.corpora.corpus import Corpus
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.files import hub
@@ -24,6 +25,8 @@ from vllm_ext_ascend.quantizer import scoring
 from vllm_ext_ascend.quantizer.source import own_shards
 from vllm_ext_ascend.quantizer.windows import WINDOW, drawn_windows
 from vllm_ext_ascend.settings import HEAD_VARIABLE
+
+_NO_THOUGHT = "<think>\n\n</think>\n\n"
 
 
 @dataclass(frozen=True)
@@ -77,22 +80,31 @@ def compare(
     context = min(2 * WINDOW, *(t.get("max_position_embeddings") or 2 * WINDOW for t in texts))
     windows = drawn_windows(corpus, tokenizer, tokens, min(WINDOW, context - 1))
     prompts = [_prompt(question, tokenizer, context) for question in questions]
-    sizes = [_size(checkpoint) for checkpoint in checkpoints]
-    distance, answers = Distance(), []
+    files = [_size(checkpoint) for checkpoint in checkpoints]
+    thinks = "<think>" in tokenizer.get_vocab()
+    no_thought = tokenizer.encode(_NO_THOUGHT, add_special_tokens=False) if thinks else []
+    distance, answers, sizes = Distance(), [], []
     with tempfile.TemporaryDirectory(prefix="vllm-ext-ascend-compare-") as scratch:
         folders = [Path(scratch, name) for name in ("original", "other")]
         for each, folder in zip(pair, folders, strict=True):
             print(f"Running {each.model} through vLLM", file=sys.stderr, flush=True)
-            job = scoring.Job(each.model, each.options, context, windows, prompts, folder)
+            job = scoring.Job(
+                each.model, each.options, context, windows, prompts, folder, no_thought
+            )
             answers.append(tokenizer.batch_decode(_run(job), skip_special_tokens=True))
+            sizes.append(sum(int(path.read_text()) for path in folder.glob("*.held")))
         for number, window in enumerate(windows):
             distance.add(window, *(torch.load(folder / f"{number}.pt") for folder in folders))
     count = distance.positions
     losses = torch.tensor([distance.original_loss, distance.other_loss], dtype=torch.float64)
-    sides = zip(("original", "other"), pair, sizes, (losses / count).exp().tolist(), strict=True)
+    perplexities = (losses / count).exp().tolist()
+    sides = zip(("original", "other"), pair, sizes, files, perplexities, strict=True)
     return {
-        **{side: {"model": s.model, "bytes": n, "perplexity": p} for side, s, n, p in sides},
-        "size_ratio": sizes[1] / sizes[0],
+        **{
+            side: {"model": served.model, "bytes": held, "file_bytes": file, "perplexity": score}
+            for side, served, held, file, score in sides
+        },
+        "size_ratio": sizes[1] / max(sizes[0], 1),
         "positions": count,
         "kl": max(distance.kl / count, 0.0),
         "same_top1": distance.same_top1 / count,
@@ -105,8 +117,8 @@ def compare(
 
 def _prompt(question: str, tokenizer: Any, context: int) -> list[int]:
     if tokenizer.chat_template:
-        turn = [{"role": "user", "content": question}]
-        ids = tokenizer.apply_chat_template(turn, add_generation_prompt=True)["input_ids"]
+        before, after = Chat.of_template(tokenizer).pieces()  # They lead past any thinking.
+        ids = tokenizer.encode(f"{before}{question}{after}", add_special_tokens=False)
     else:
         ids = tokenizer.encode(f"Question: {question}\nAnswer:")
     if len(ids) >= context:

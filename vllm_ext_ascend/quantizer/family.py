@@ -37,19 +37,13 @@ class Family:
     @staticmethod
     def of(config: Mapping[str, Any], tensors: Iterable[str]) -> "Family | None":
         """Return None for a model that Transformers does not have. Remote code is never run."""
-        known = transformers.CONFIG_MAPPING
-        config_class = known[kind] if (kind := config.get("model_type")) in known else None
-        if names := config.get("architectures"):
-            model_class = getattr(transformers, names[0], None)
-        else:
-            causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-            model_class = config_class and causal.get(config_class, None)
+        config_class, model_class = _classes(config)
         if model_class is None:
             return None
         # A model with code of its own may share no more than its name with Transformers' class.
         own_code = "auto_map" in config
         try:
-            settled = (config_class or model_class.config_class).from_dict(_with_floats(config))
+            settled = config_class.from_dict(_with_floats(config))
             with torch.device("meta"):
                 family = Family(model_class._from_config(settled, experts_implementation="eager"))
         except Exception as error:  # Each family has checks and errors of its own.
@@ -121,6 +115,26 @@ class Family:
                 f"{missing[0]} is missing{more}, which this {type(self.model).__name__} needs; "
                 "copy or download the model again"
             )
+
+
+def settled_config(config: Mapping[str, Any]) -> Any:
+    """Return Transformers' object for a config, or None if it has no class that takes it."""
+    try:
+        return _classes(config)[0].from_dict(_with_floats(config))
+    except Exception:  # Each family has checks and errors of its own.
+        return None
+
+
+def _classes(config: Mapping[str, Any]) -> tuple[Any, Any]:
+    """Return the classes of a config and of its model. Either may be None."""
+    known = transformers.CONFIG_MAPPING
+    config_class = known[kind] if (kind := config.get("model_type")) in known else None
+    if names := config.get("architectures"):
+        model_class = getattr(transformers, names[0], None)
+    else:
+        causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        model_class = config_class and causal.get(config_class, None)
+    return config_class or (model_class and model_class.config_class), model_class
 
 
 def _with_floats(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from typing import Any
 import psutil
 import torch
 from tqdm import tqdm
+from transformers import cache_utils
 
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.quantizer.recipe import GIVE_TEXT, TURN_OFF
@@ -94,6 +95,9 @@ def _sample(
     scripts = list(map(author.script, numbers, chances))
     step = [next(script) for script in scripts]
     cache: dict[str, Any] = {}
+    kinds = getattr(cache_utils, "DYNAMIC_LAYER_TYPE_MAPPING", {})
+    if "moe" in kinds:  # Transformers has an empty cache for Nemotron-H's experts, not its MLPs.
+        kinds.setdefault("mlp", kinds["moe"])
     for _ in range(length - 1):
         yield step
         ids = torch.tensor(step, device=skeleton.device)[:, None]

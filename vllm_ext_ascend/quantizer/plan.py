@@ -11,29 +11,13 @@ import torch
 
 from vllm_ext_ascend.constants import GROUP_SIZE, METHOD
 from vllm_ext_ascend.errors import InputError
-from vllm_ext_ascend.quantizer.experts import DOWN, Matrix
+from vllm_ext_ascend.planning.roles import READ_AS_DENSE, ROW_PARALLEL, TOWER, fused_name
+from vllm_ext_ascend.quantizer.experts import Matrix
 from vllm_ext_ascend.quantizer.family import Family
 from vllm_ext_ascend.quantizer.recipe import Recipe
 from vllm_ext_ascend.quantizer.source import Source
 from vllm_ext_ascend.weights.scheme import FP8, INT8, W4A8, W8A8, Scheme, stored_rotation
 
-# vLLM multiplies these at once, so they share a scheme.
-FUSED = {
-    "qkv_proj": ("q_proj", "k_proj", "v_proj", "query", "key", "value"),
-    "gate_up_proj": ("gate_proj", "up_proj", "w1", "w3"),
-    "fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa"),
-    "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
-    "in_proj_ba": ("in_proj_b", "in_proj_a"),
-}
-_FUSED_INTO = {part: whole for whole, parts in FUSED.items() for part in parts}
-# Linear layers that vLLM reads as dense.
-_DENSE = re.compile(
-    r"""
-      (^|\.) (router | experts | altup) (\.|$) | (^|\.) (gate | shared_expert_gate) (\.wg)? $
-    | \.kv_b_proj $ | \.indexer\.(wk | .*weights_proj) $      # latent and sparse attention
-    """,
-    re.VERBOSE,
-)
 # Without a model class, names must tell what is no linear layer of the backbone.
 _NO_LINEAR = re.compile(
     r"""
@@ -46,12 +30,6 @@ _NO_LINEAR = re.compile(
 _FP8 = re.compile("self_attn|linear_attn|down_proj")
 # The delta net's gates: a few rows, which stock kernels refuse.
 _GATES = re.compile(r"\.(in_proj_(a|b|ba)|linear_attn\.[ab]_proj)$")
-# Tensor parallelism divides the columns of these.
-_ROW_PARALLEL = (
-    *(*DOWN, "o_proj", "out_proj", "dense", "dense_4h_to_h", "fc2", "fc_out", "c_proj"),
-    *("output_linear", "o_b_proj", "wo", "wo_b"),
-)
-_TOWER = re.compile(r"(^|\.)\w*(vision|visual|audio|projector)\w*\.")
 
 
 @dataclass(frozen=True)
@@ -71,9 +49,8 @@ def units_of(matrices: Iterable[Matrix]) -> list[Unit]:
     """Group the matrices that must be alike: fused projections, and one layer's experts."""
     units: dict[str, list[Matrix]] = defaultdict(list)
     for matrix in matrices:
-        parent, _, leaf = matrix.module.rpartition(".")
         expert = matrix.expert
-        units[expert[0] if expert else f"{parent}.{_FUSED_INTO.get(leaf, leaf)}"].append(matrix)
+        units[expert[0] if expert else fused_name(matrix.module)].append(matrix)
     return list(map(tuple, units.values()))
 
 
@@ -149,7 +126,7 @@ def _standard(source: Source, unit: Unit, recipe: Recipe) -> Plan:
 
 
 def _with_rotation(scheme: Scheme, matrix: Matrix, unit: Unit) -> Scheme:
-    if matrix.module.rpartition(".")[2] in _ROW_PARALLEL:
+    if matrix.module.rpartition(".")[2] in ROW_PARALLEL:
         return stored_rotation(scheme, matrix.rows, matrix.columns, divided=True)
     rows = 2 * matrix.rows if matrix.expert else sum(part.rows for part in unit)
     return stored_rotation(scheme, rows, matrix.columns)
@@ -179,12 +156,12 @@ def _is_linear(source: Source, matrix: Matrix, towers: bool) -> bool:
     """Tell a linear layer that vLLM can build quantized."""
     parent = matrix.module.rpartition(".")[0]
     mamba = all(f"{parent}.{leaf}.weight" in source.headers for leaf in ("x_proj", "dt_proj"))
-    if mamba or _DENSE.search(matrix.module) or _in_drafter(source, matrix):
+    if mamba or READ_AS_DENSE.search(matrix.module) or _in_drafter(source, matrix):
         return False
     if (family := source.family) is None:
-        return not _NO_LINEAR.search(matrix.module) and (towers or not _TOWER.search(matrix.module))
+        return not _NO_LINEAR.search(matrix.module) and (towers or not TOWER.search(matrix.module))
     path = (family.locate(matrix.tensor)[0] or "").removesuffix(".weight")
-    if not isinstance(family.modules.get(path), torch.nn.Linear) or _DENSE.search(path):
+    if not isinstance(family.modules.get(path), torch.nn.Linear) or READ_AS_DENSE.search(path):
         return False
     if family.in_language_model(path):
         return family.in_a_layer(path)

@@ -11,15 +11,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import ValidationError
 
-from vllm_ext_ascend.errors import InputError
+from vllm_ext_ascend.errors import InputError, first_line
 
 ANSWER_TOKENS = 48
 
 
 @dataclass(frozen=True)
 class Job:
-    """The logits of window N go to `N.pt` in `folder`."""
+    """The logits of window N go to `N.pt` in `folder`, and each worker's bytes to a `.held` file.
+
+    `no_thought` are the tokens of an empty thought, for a model that begins one unasked.
+    """
 
     model: str
     options: list[str]
@@ -27,12 +31,24 @@ class Job:
     windows: list[list[int]]
     prompts: list[list[int]]
     folder: Path
+    no_thought: list[int]
 
 
 class Recorder:
     """vLLM mixes this class into its workers."""
 
     get_model: Any
+    rank: int
+
+    def ext_ascend_weigh(self, folder: str) -> None:
+        model = self.get_model()
+        storages = (parameter.untyped_storage() for parameter in model.parameters())
+        held = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+        for layer in model.modules():  # A CPU moves dense weights into oneDNN.
+            if hasattr(layer, "cpu_linear") and not layer.weight.numel():
+                weights = layer.output_size_per_partition * layer.input_size_per_partition
+                held += weights * layer.params_dtype.itemsize
+        Path(folder, f"{self.rank}.held").write_text(str(held))
 
     def ext_ascend_record(self) -> None:
         model, self._ext_ascend_logits = self.get_model(), list[torch.Tensor]()
@@ -64,8 +80,16 @@ def run(llm: Any, job: Job) -> list[list[int]]:
     if llm.model_config.runner_type != "generate":
         raise InputError("it is no generative model, and so has no logits to compare")
     greedy = SamplingParams(temperature=0, max_tokens=ANSWER_TOKENS, detokenize=False)
-    prompts = [{"prompt_token_ids": prompt} for prompt in job.prompts]
-    results = llm.generate(prompts, greedy, use_tqdm=False)
+
+    def answer(prompts: list[list[int]]) -> list[list[int]]:
+        results = llm.generate([{"prompt_token_ids": p} for p in prompts], greedy, use_tqdm=False)
+        return [list(result.outputs[0].token_ids) for result in results]
+
+    answers = answer(job.prompts)
+    for number, prompt in enumerate(job.prompts):
+        if job.no_thought and job.no_thought[0] in answers[number][:2]:
+            (answers[number],) = answer([prompt + job.no_thought])
+    llm.collective_rpc("ext_ascend_weigh", args=(str(job.folder),))
     llm.collective_rpc("ext_ascend_record")
     scored = SamplingParams(temperature=0, max_tokens=1, prompt_logprobs=0, detokenize=False)
     for number, window in enumerate(job.windows):
@@ -74,7 +98,7 @@ def run(llm: Any, job: Job) -> list[list[int]]:
         llm.collective_rpc("ext_ascend_save", args=(str(path),))
         if len(torch.load(path, mmap=True)) < len(window) - 1:
             raise InputError("vLLM cut a window into pieces; raise --max-num-batched-tokens")
-    return [list(result.outputs[0].token_ids) for result in results]
+    return answers
 
 
 def _start(job: Job) -> Any:
@@ -86,7 +110,10 @@ def _start(job: Job) -> Any:
     own += ["--enforce-eager", "--no-enable-prefix-caching", "--kv-cache-memory-bytes", str(2**30)]
     own += ["--worker-extension-cls", RECORDER]
     given, usual = parser.parse_args(own + job.options), parser.parse_args([])
-    return LLM(**{key: value for key, value in vars(given).items() if value != getattr(usual, key)})
+    try:
+        return LLM(**{k: value for k, value in vars(given).items() if value != getattr(usual, k)})
+    except ValidationError as error:
+        raise InputError(first_line(error)) from error
 
 
 def main() -> None:

@@ -13,7 +13,16 @@ from vllm_ext_ascend.quantizer.source import Source
 from vllm_ext_ascend.settings import KEY
 
 _NEEDED = (
-    *("tokenizer*.json", "*.model", "*.tiktoken", "*.spm", "*vocab.*", "merges.txt", "*.codes"),
+    *(
+        "tokenizer*.json",
+        "*.model",
+        "tokenizer.model.*",
+        "*.tiktoken",
+        "*.spm",
+        "*vocab.*",
+        "merges.txt",
+        "*.codes",
+    ),
     *("tekken.json", "special_tokens_map.json", "added_tokens.json", "chat_template.*", "*.jinja"),
     *("generation_config.json", "*processor_config.json", "modules.json", "sentence_*config.json"),
     *("config_sentence_transformers.json", "readme.md", "licen[cs]e*", "notice*", "*policy*"),

@@ -1,7 +1,6 @@
 """How large a plan's safetensors files will be. The figure is never too small."""
 
 import math
-import re
 from collections.abc import Mapping
 
 from vllm_ext_ascend.quantizer.experts import Matrix
@@ -20,7 +19,7 @@ def file_bytes(source: Source, targets: Mapping[Matrix, Target]) -> int:
         if not matrices or targets.keys().isdisjoint(matrices):
             # A fused tensor that stays dense keeps any rows that no expert reads.
             others = math.prod(header.shape) - sum(m.rows * m.columns for m in matrices or ())
-            total += others * _bits(header.dtype) // 8 + (_ENTRY + len(name)) * (not matrices)
+            total += others * header.bits // 8 + (_ENTRY + len(name)) * (not matrices)
     return total
 
 
@@ -39,8 +38,3 @@ def readable(size: int) -> str:
     unit, name = (2**30, "GiB") if size >= 2**34 else (2**20, "MiB")
     unit, name = (2**10, "KiB") if size < 2**22 else (unit, name)
     return f"{math.ceil(size / unit * 10) / 10:.1f} {name}"
-
-
-def _bits(dtype: str) -> int:
-    match = re.search(r"\d+", dtype)
-    return int(match[0]) if match else 8

@@ -77,7 +77,7 @@ class Source:
     def _present_as_dense(self, declared: Mapping[str, Any]) -> None:
         """Many models are released only in FP8 or FP4. One in integers has a better original."""
         refusal = f"{self.model} is already quantized (it has a quantization_config); {_ORIGINAL}"
-        if method_of(declared) not in ("fp8", "modelopt", "compressed-tensors"):
+        if method_of(declared) not in ("fp8", "mxfp8", "modelopt", "compressed-tensors"):
             raise InputError(refusal)
         self._layout = layout_of(declared)
         modules = self._layout.read(self.headers)

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from vllm_ext_ascend.planning.roles import FUSED
 from vllm_ext_ascend.quantizer.experts import Matrix
-from vllm_ext_ascend.quantizer.plan import FUSED, Target
+from vllm_ext_ascend.quantizer.plan import Target
 from vllm_ext_ascend.quantizer.source import Source
 from vllm_ext_ascend.weights.compressed_tensors import REQUIRES, rotation_transform
 from vllm_ext_ascend.weights.fp8_int4 import QUANTIZATION_CONFIG

@@ -30,6 +30,7 @@ _ROTATIONS = ("rotation_config", "spinquant_config")
 
 class AutoRound(Layout):
     method = "auto-round"
+    stock_names = ("auto-round", "inc")
     pads_biases = True
     output_dim = 1
 
@@ -41,6 +42,7 @@ class AutoRound(Layout):
         self._extra = {
             key: entry for key, entry in extra.items() if entry.get("bits") not in _DENSE
         }
+        self._dense = extra.keys() - self._extra.keys()
         for entry in (config, *self._extra.values()):
             if (kind := entry.get("data_type") or "int") != "int" or packing not in _PACKINGS:
                 raise InputError(
@@ -71,6 +73,10 @@ class AutoRound(Layout):
     def read_module(self, name: str, headers: Headers) -> StoredModule:
         layout = self._layout(self._settings | _stated(self._exception(name)))
         return layout.read_module(name, headers)
+
+    def expect(self, name: str, rows: int, columns: int) -> StoredModule | None:
+        layout = self._layout(self._settings | _stated(self._exception(name)))
+        return None if name in self._dense else layout.expect(name, rows, columns)
 
     def decode(self, module: StoredModule, leaf: str, tensor: "torch.Tensor") -> "torch.Tensor":
         return self._decoder.decode(module, leaf, tensor)

@@ -12,7 +12,9 @@ from vllm_ext_ascend.weights.layout import (
     Role,
     StoredModule,
     check_scheme,
+    expected_integers,
     fitted_scheme,
+    is_listed,
     need,
 )
 
@@ -22,14 +24,21 @@ if TYPE_CHECKING:
 _LEAVES = {"qweight": Role.CODES, "scales": Role.SCALES, "qzeros": Role.ZEROS}
 
 
+def is_activation_scale(name: str) -> bool:
+    """AutoAWQ divides the activation of an MLP with no gate by these, as in Falcon and BLOOM."""
+    return name.endswith((".act.scales", ".gelu_impl.scales"))
+
+
 class Awq(Layout):
     method = "awq"
+    stock_names = ("awq", "auto_awq", "awq_marlin")
     output_dim = 1
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         bits = config.get("bits", config.get("w_bit", 4))
         group = config.get("group_size", config.get("q_group_size", 128))
         self._group = None if group == -1 else group
+        self._dense = config.get("modules_to_not_convert")
         check_scheme("quantization_config", bits, self._group)
         version = str(config.get("version") or config.get("format") or "gemm").lower()
         if (bits, version) != (4, "gemm"):
@@ -50,6 +59,10 @@ class Awq(Layout):
         need(headers, f"{name}.qzeros", ["I32"], (groups, words), why=why)
         bias = f"{name}.bias" in headers
         return StoredModule(name, scheme, rows, columns, scales.dtype, bias, _LEAVES, self._group)
+
+    def expect(self, name: str, rows: int, columns: int) -> StoredModule | None:
+        dense = is_listed(name, self._dense)
+        return None if dense else expected_integers(name, rows, columns, 4, self._group, True)
 
     def decode(self, module: StoredModule, leaf: str, tensor: "torch.Tensor") -> "torch.Tensor":
         import torch

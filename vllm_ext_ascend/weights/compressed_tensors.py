@@ -18,6 +18,7 @@ from vllm_ext_ascend.weights.layout import (
     StoredModule,
     check_scheme,
     column_order,
+    expected_integers,
     fitted_scheme,
     need,
     unused,
@@ -42,6 +43,15 @@ def needs_plugin(config: Mapping[str, Any]) -> bool:
     return any(REQUIRES.items() <= each.items() for each in weights)
 
 
+def check_takes_adapters(config: Mapping[str, Any]) -> None:
+    if config.get(SMOOTHED):
+        raise InputError(
+            "this checkpoint is smoothed, so a LoRA adapter for its original would answer wrongly; "
+            "merge the adapter before `quantize`, or use --scheme w8a16. For an adapter that was "
+            f"trained on this checkpoint, remove {SMOOTHED} from config.json"
+        )
+
+
 def rotation_transform(block: int, targets: list[str]) -> dict[str, Any]:
     """Return the entry of `transform_config` that rotates these modules' inputs."""
     inputs = {"targets": targets, "location": "input", "inverse": False}
@@ -56,7 +66,7 @@ class _Group(NamedTuple):
     group: int | None
     zero_points: bool
     reordered: bool
-    int8_inputs: bool
+    inputs: str | None
 
 
 class _FloatGroup(NamedTuple):
@@ -68,6 +78,7 @@ class _FloatGroup(NamedTuple):
 
 class CompressedTensors(Layout):
     method = "compressed-tensors"
+    stock_names = ("compressed-tensors",)
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         sparse = (config.get("sparsity_config") or {}).get("format", "dense") != "dense"
@@ -78,11 +89,16 @@ class CompressedTensors(Layout):
                     f"quantization_config has a {key}, which is not read; {REQUANTIZE}"
                 )
         self._targets = {
-            target: _read_group(f"quantization_config's {name}", group, ours)
+            target: _read_group(f"quantization_config's {name}", group)
             for name, group in (config.get("config_groups") or {}).items()
+            if group.get("weights")  # Any other rounds only inputs, or a KV cache.
             for target in group.get("targets") or ()
         }
         self._patterns = sorted(target for target in self._targets if target.startswith("re:"))
+        ignored = config.get("ignore") or ()
+        self._ignored = {*ignored}
+        self._ignored_patterns = [re.compile(each[3:]) for each in ignored if each[:3] == "re:"]
+        self._ours = ours
         self._rotations = _read_rotations(config.get("transform_config") or {})
         self._rotated_patterns = [each for each in self._rotations if each.startswith("re:")]
         self.int8_on = tuple(config.get(INT8_ON) or ())
@@ -108,8 +124,8 @@ class CompressedTensors(Layout):
                 return floats.read_fp8(name, headers, "weight_scale", settings.block)
             factor = "weight_global_scale" if settings.block == (1, 16) else None
             return floats.read_fp4(name, headers, "weight_packed", factor)
-        bits, group, zeros, reordered, int8_inputs = settings
-        if f"{name}.weight" in headers and bits == 8:
+        bits, group, zeros, reordered, inputs = settings
+        if f"{name}.weight" in headers and (bits == 8 or f"{name}.weight_packed" not in headers):
             rows, columns = need(headers, f"{name}.weight", ["I8"]).shape
             leaves = {"weight": Role.CODES}
         else:
@@ -134,11 +150,31 @@ class CompressedTensors(Layout):
             leaves["weight_shape"] = Role.NONE
         leaves |= unused(name, headers)
         bias = f"{name}.bias" in headers
-        scheme = replace(scheme, inputs=Inputs.INT8) if int8_inputs else scheme
-        scheme = replace(scheme, rotation=self._rotation_of(name, columns))
-        if bits == 4 and int8_inputs and not scheme.rotation:
-            raise InputError(f"{name} is W4A8, but transform_config does not name it; {REDO}")
-        return StoredModule(name, scheme, rows, columns, scales.dtype, bias, leaves, group)
+        module = StoredModule(name, scheme, rows, columns, scales.dtype, bias, leaves, group)
+        return self._with_inputs(module, inputs)
+
+    def _with_inputs(self, module: StoredModule, inputs: str | None) -> StoredModule:
+        """Inputs stay exact, unless they are int8 for int8 weights or for rotated ones."""
+        scheme = replace(module.scheme, rotation=self._rotation_of(module.name, module.columns))
+        if inputs == "int8" and (scheme.bits == 8 or scheme.rotation):
+            return replace(module, scheme=replace(scheme, inputs=Inputs.INT8))
+        if inputs and self._ours:
+            raise InputError(
+                f"{module.name} is W4A8, but transform_config does not name it; {REDO}"
+            )
+        return replace(module, scheme=scheme, other_inputs=inputs)
+
+    def expect(self, name: str, rows: int, columns: int) -> StoredModule | None:
+        if name in self._ignored or any(each.match(name) for each in self._ignored_patterns):
+            return None
+        if (settings := next(iter(self._matches(name, "Linear")), None)) is None:
+            return None
+        if isinstance(settings, _FloatGroup):
+            return floats.expected(name, rows, columns, *settings)
+        module = expected_integers(name, rows, columns, *settings[:3])
+        if module and settings.reordered:
+            module = replace(module, leaves={**module.leaves, "weight_g_idx": Role.ORDER})
+        return module and self._with_inputs(module, settings.inputs)
 
     def _rotation_of(self, name: str, columns: int) -> int | None:
         patterns = (target for target in self._rotated_patterns if re.match(target[3:], name))
@@ -147,24 +183,31 @@ class CompressedTensors(Layout):
             raise InputError(f"{name} has {columns} columns, but blocks of {block}; {REDO}")
         return block
 
-    def _groups_of(self, name: str) -> list[_Group | _FloatGroup]:
+    def _matches(self, name: str, *classes: str) -> list[_Group | _FloatGroup]:
         """As in compressed-tensors, a name comes before a pattern, and a pattern before a class."""
         patterns = (target for target in self._patterns if re.match(target[3:], name))
-        targets = (name, *patterns, "Linear", "Embedding")
-        if found := [self._targets[target] for target in targets if target in self._targets]:
+        targets = (name, *patterns, *classes)
+        return [self._targets[target] for target in targets if target in self._targets]
+
+    def _groups_of(self, name: str) -> list[_Group | _FloatGroup]:
+        if found := self._matches(name, "Linear", "Embedding"):
             return found
         if len(groups := set(self._targets.values())) == 1:  # Under a model's other names.
             return list(groups)
         raise InputError(f"{name} is quantized, but no target of config_groups names it; {REDO}")
 
     def decode(self, module: StoredModule, leaf: str, tensor: "torch.Tensor") -> "torch.Tensor":
-        from vllm_ext_ascend.weights.packing import codes_of_words, values_of_words
+        from vllm_ext_ascend.weights.packing import codes_of_values, codes_of_words, values_of_words
 
         if module.scheme.floating:
             tensor = floats.decode(module, leaf, tensor)
             return 1 / tensor if leaf == "weight_global_scale" else tensor
         if leaf == "weight_packed":
             return codes_of_words(tensor, module.scheme.bits)
+        if leaf == "weight" and module.scheme.bits == 4:  # Each code takes a byte.
+            if tensor.min() < -8 or tensor.max() > 7:
+                raise InputError(f"{module} has codes beyond the 4 bits of its config; {REDO}")
+            return codes_of_values(tensor, 4)
         if leaf == "weight_g_idx":
             return column_order(module, leaf, tensor)
         if leaf == "weight_zero_point" and tensor.element_size() == 4:
@@ -189,7 +232,7 @@ def _read_rotations(transforms: Mapping[str, Any]) -> dict[str, int]:
     return found
 
 
-def _read_group(source: str, group: Mapping[str, Any], ours: bool) -> _Group | _FloatGroup:
+def _read_group(source: str, group: Mapping[str, Any]) -> _Group | _FloatGroup:
     weights, inputs = group.get("weights") or {}, group.get("input_activations")
     size = weights.get("group_size")
     strategy = weights.get("strategy") or ("group" if size not in (None, -1) else "channel")
@@ -201,15 +244,12 @@ def _read_group(source: str, group: Mapping[str, Any], ours: bool) -> _Group | _
         )
     bits, size = weights.get("num_bits", 8), size if strategy == "group" and size != -1 else None
     check_scheme(source, bits, size)
+    rounding = None
     if inputs:
-        stated = bits, inputs.get("num_bits", 8), inputs.get("type", "int")
-        if stated != (8, 8, "int") and not (ours and stated == (4, 8, "int")):
-            raise InputError(
-                f"{source} quantizes activations, which for integer weights is read only as W8A8; "
-                f"{REQUANTIZE}"
-            )
+        kind = "int" if inputs.get("type", "int") == "int" else "FP"
+        rounding = f"{kind}{inputs.get('num_bits', 8)}"
     reordered = weights.get("actorder") in ("group", "dynamic", True)
-    return _Group(bits, size, not weights.get("symmetric", True), reordered, bool(inputs))
+    return _Group(bits, size, not weights.get("symmetric", True), reordered, rounding)
 
 
 def _read_float_group(source: str, weights: Mapping[str, Any], strategy: str) -> _FloatGroup:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from vllm_ext_ascend.errors import InputError
@@ -31,20 +32,35 @@ def read_fp8(
 ) -> StoredModule:
     """With no `block`, the leaf `scale` has one scale for the tensor or one for each row."""
     rows, columns = need(headers, f"{name}.weight", ["F8_E4M3"]).shape
-    why, group = f"an FP8 matrix of {rows} × {columns}", None
+    why = f"an FP8 matrix of {rows} × {columns}"
     shapes: list[tuple[int, ...]] = [(rows, 1), (rows,), (), (1,), (1, 1)]
     if block:
         why += " in blocks of {} × {}".format(*block)
-        shapes = [(-(-rows // block[0]), -(-columns // block[1]))]
-        group = math.gcd(block[1], columns, GROUPS[-1]) if block[1] < columns else None
+        down, across = -(-rows // block[0]), -(-columns // block[1])
+        shapes = [(down, across), (down, 1, across, 1)]  # ModelOpt writes the second.
     scales = need(headers, f"{name}.{scale}", [*FLOATS, *_EXPONENTS], *shapes, why=why)
     block_rows = block[0] if block else rows // math.prod(scales.shape)
     return StoredModule(
-        *(name, Scheme(8, group, floating=True), rows, columns),
+        *(name, _fp8_scheme(columns, block), rows, columns),
         *(_HELD.get(scales.dtype, scales.dtype), f"{name}.bias" in headers),
         {"weight": Role.CODES, scale: Role.SCALES, **unused(name, headers)},
         *(block and block[1], block_rows),
     )
+
+
+def _fp8_scheme(columns: int, block: tuple[int, int] | None) -> Scheme:
+    group = math.gcd(block[1], columns, GROUPS[-1]) if block and block[1] < columns else None
+    return Scheme(8, group, floating=True)
+
+
+def expected(
+    name: str, rows: int, columns: int, bits: int, block: tuple[int, int] | None
+) -> StoredModule:
+    """For `Layout.expect`."""
+    scheme = replace(_fp8_scheme(columns, block), bits=bits)
+    leaves = {"weight": Role.CODES, "weight_scale": Role.SCALES}
+    rows_and_group = (block[1], block[0]) if block else (None, 1)
+    return StoredModule(name, scheme, rows, columns, "F16", False, leaves, *rows_and_group)
 
 
 def read_fp4(name: str, headers: Headers, codes: str, factor: str | None) -> StoredModule:
@@ -74,4 +90,4 @@ def decode(module: StoredModule, leaf: str, tensor: "torch.Tensor") -> "torch.Te
         tensor = tensor.half()
     elif tensor.element_size() == 1:
         tensor = tensor.view(torch.float8_e8m0fnu).bfloat16()
-    return tensor if tensor.ndim == 2 else tensor.reshape(-1, 1)
+    return tensor.flatten(1) if tensor.ndim > 1 else tensor.reshape(-1, 1)

@@ -78,4 +78,5 @@ def is_compressed(name: str, header: Header) -> bool:
 def declared_quantization(config: Mapping[str, Any]) -> Mapping[str, Any] | None:
     """Return the `quantization_config` of a `config.json`, from either level."""
     text = config.get("text_config") or {}
-    return config.get("quantization_config") or text.get("quantization_config")
+    keys = ("quantization_config", "compression_config")  # Early compressed-tensors wrote the last.
+    return next((level[key] for key in keys for level in (config, text) if level.get(key)), None)

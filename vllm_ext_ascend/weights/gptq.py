@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from vllm_ext_ascend.errors import InputError
@@ -14,6 +15,7 @@ from vllm_ext_ascend.weights.layout import (
     StoredModule,
     check_scheme,
     column_order,
+    expected_integers,
     fitted_scheme,
     need,
 )
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
 
 class Gptq(Layout):
     method = "gptq"
+    stock_names = ("gptq", "auto_gptq", "gptq_marlin")
     pads_biases = True
     output_dim = 1
 
@@ -54,8 +57,7 @@ class Gptq(Layout):
         return leaf in ("qweight", "qzeros", "g_idx")
 
     def read_module(self, name: str, headers: Headers) -> StoredModule:
-        matches = (found for pattern, found in self._exceptions.items() if re.match(pattern, name))
-        settings = next(matches, self._config)
+        settings = self._settings(name)
         bits, group = settings["bits"], _group(settings)
         words, rows = need(headers, f"{name}.qweight", ["I32"]).shape
         columns = words * 32 // bits
@@ -72,6 +74,21 @@ class Gptq(Layout):
             leaves["g_idx"] = Role.ORDER if reordered else Role.NONE
         bias = f"{name}.bias" in headers
         return StoredModule(name, scheme, rows, columns, scales.dtype, bias, leaves, group)
+
+    def expect(self, name: str, rows: int, columns: int) -> StoredModule | None:
+        patterns = self._config.get("dynamic") or ()
+        if any(each.startswith("-:") and re.match(each[2:], name) for each in patterns):
+            return None
+        settings = self._settings(name)
+        form = settings["bits"], _group(settings), not settings["sym"]
+        module = expected_integers(name, rows, columns, *form)
+        if module and module.scheme.group and settings["desc_act"]:
+            return replace(module, leaves={**module.leaves, "g_idx": Role.ORDER})
+        return module
+
+    def _settings(self, name: str) -> Mapping[str, Any]:
+        matches = (found for pattern, found in self._exceptions.items() if re.match(pattern, name))
+        return next(matches, self._config)
 
     def decode(self, module: StoredModule, leaf: str, tensor: "torch.Tensor") -> "torch.Tensor":
         from vllm_ext_ascend.weights.packing import codes_of_words, values_of_words

@@ -4,9 +4,11 @@ Reading needs no torch, so that commands can check a checkpoint quickly.
 """
 
 import enum
+import functools
 import math
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -39,6 +41,7 @@ class StoredModule:
 
     `stored_group` is the file's group. If that leaves a short last group, the scheme has a smaller
     one that divides the columns, and scales are repeated. So are those that `block_rows` share.
+    `other_inputs` names a rounding of inputs that the config asks for and no kernel here follows.
     """
 
     name: str
@@ -50,6 +53,7 @@ class StoredModule:
     leaves: Mapping[str, Role] = field(hash=False)
     stored_group: int | None = None
     block_rows: int = 1
+    other_inputs: str | None = None
 
     @property
     def reordered(self) -> bool:
@@ -78,6 +82,8 @@ class Layout(ABC):
     """Its constructor takes the `quantization_config`, and refuses what no kernel takes."""
 
     method: ClassVar[str]
+    # vLLM's own values of `--quantization` for it. With none, this plugin always loads it.
+    stock_names: ClassVar[tuple[str, ...]] = ()
     # Whether its writers store a bias of zeros for a layer that has none.
     pads_biases: ClassVar[bool] = False
     # The dimension of a stored tensor that runs along the rows.
@@ -103,6 +109,13 @@ class Layout(ABC):
     @abstractmethod
     def decode(self, module: StoredModule, leaf: str, tensor: "torch.Tensor") -> "torch.Tensor":
         """Return the tensor as `QuantizedWeight` holds it, with the file's groups."""
+
+    def expect(self, name: str, rows: int, columns: int) -> StoredModule | None:
+        """Return what the config alone says of a linear layer. None is a dense one."""
+        raise InputError(
+            f"only its tensors' headers say how a checkpoint in {self.method} is stored; give a "
+            "folder that has the weights, or the hub name"
+        )
 
     def check(self, module: StoredModule, leaf: str, tensor: "torch.Tensor") -> None:
         """Refuse scales that no writer of floating-point codes gives."""
@@ -152,9 +165,9 @@ def check_scheme(source: str, bits: object, group: object) -> None:
     """`source` names the part of the config that gives them."""
     if type(bits) is not int or bits not in BITS:
         raise InputError(f"{source} has {bits!r} bits, but kernels take 4 or 8; {REQUANTIZE}")
-    if group is not None and (type(group) is not int or group not in GROUPS):
+    if group is not None and (type(group) is not int or group <= 0 or group % GROUPS[0]):
         raise InputError(
-            f"{source} has groups of {group!r}, but kernels take 16, 32, 64, 128 or one scale a "
+            f"{source} has groups of {group!r}, but kernels take multiples of 16 or one scale a "
             f"row; {REQUANTIZE}"
         )
 
@@ -162,12 +175,34 @@ def check_scheme(source: str, bits: object, group: object) -> None:
 def fitted_scheme(name: str, bits: int, group: int | None, zeros: bool, columns: int) -> Scheme:
     if group is None or group >= columns:
         return Scheme(bits, None, zeros)
-    if (common := math.gcd(group, columns)) not in GROUPS:
+    if (common := math.gcd(group, columns, GROUPS[-1])) not in GROUPS:
         raise InputError(
             f"{name} has {columns} columns in groups of {group}, and no kernel takes a last group "
             f"of {columns % group}; quantize the model again with that layer left dense"
         )
     return Scheme(bits, common, zeros)
+
+
+def expected_integers(
+    name: str, rows: int, columns: int, bits: int, group: int | None, zeros: bool
+) -> StoredModule | None:
+    """For `Layout.expect`. Writers leave a layer dense if their groups do not fit it."""
+    if group and group < columns and math.gcd(group, columns, GROUPS[-1]) not in GROUPS:
+        return None
+    scheme = fitted_scheme(name, bits, group, zeros, columns)
+    leaves = {"weight": Role.CODES, "weight_scale": Role.SCALES}
+    return StoredModule(name, scheme, rows, columns, "F16", False, leaves, group)
+
+
+def is_listed(name: str, entries: Iterable[str] | None) -> bool:
+    """Whether a list of modules to leave dense has a part of this name, or a wildcard for it."""
+    return bool(entries and _listed(tuple(entries or ())).search(f".{name}."))
+
+
+@functools.cache
+def _listed(entries: tuple[str, ...]) -> re.Pattern[str]:
+    escaped = (re.escape(entry.strip(".")).replace(r"\*", ".*") for entry in entries)
+    return re.compile(rf"\.({'|'.join(escaped)})\.")
 
 
 def need(

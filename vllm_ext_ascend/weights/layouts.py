@@ -9,20 +9,29 @@ from vllm_ext_ascend.files.disk import read_json
 from vllm_ext_ascend.weights.auto_round import AutoRound
 from vllm_ext_ascend.weights.awq import Awq
 from vllm_ext_ascend.weights.compressed_tensors import CompressedTensors
-from vllm_ext_ascend.weights.fp8 import Fp8
+from vllm_ext_ascend.weights.fp8 import Fp8, Mxfp8
 from vllm_ext_ascend.weights.fp8_int4 import Fp8Int4, declared_quantization
 from vllm_ext_ascend.weights.gptq import Gptq
 from vllm_ext_ascend.weights.layout import Layout
 from vllm_ext_ascend.weights.modelopt import ModelOpt
 
-_ALL: tuple[type[Layout], ...] = (AutoRound, Awq, CompressedTensors, Fp8, Fp8Int4, Gptq, ModelOpt)
-LAYOUTS = {layout.method: layout for layout in _ALL}
-_SPELLINGS = {"compressed_tensors": "compressed-tensors", "modelopt_fp4": "modelopt"}
+_ALL = (AutoRound, Awq, CompressedTensors, Fp8, Fp8Int4, Gptq, ModelOpt, Mxfp8)
+LAYOUTS: dict[str, type[Layout]] = {layout.method: layout for layout in _ALL}
+# Other spellings, and the names that vLLM writes over a checkpoint's own.
+_SPELLINGS = {
+    "compressed_tensors": "compressed-tensors",
+    "auto_round": "auto-round",
+    **dict.fromkeys(ModelOpt.stock_names, "modelopt"),
+    "deepseek_v4_fp8": "fp8",
+    "gpt_oss_mxfp4": "mxfp4",
+}
 
 
 def method_of(config: Mapping[str, Any]) -> str:
-    """Return a `quantization_config`'s method, spelt as in `LAYOUTS`."""
+    """Return the method that a checkpoint declares, spelt as in `LAYOUTS`."""
     method = str(config.get("quant_method") or (config.get("producer") or {}).get("name")).lower()
+    if method == "mxfp4" and "config_groups" in config:  # vLLM's name for Kimi K3's.
+        return CompressedTensors.method
     return _SPELLINGS.get(method, method)
 
 

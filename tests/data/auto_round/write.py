@@ -1,7 +1,6 @@
 """Let AutoRound write the checkpoints beside this file. Its values before packing are the oracle.
 
-It ran with auto-round 0.16.1 on Python 3.11, in an environment of its own.
-From the root: `python -m tests.data.auto_round.write`.
+`make test-writers` runs it in an environment of its own.
 """
 
 import contextlib

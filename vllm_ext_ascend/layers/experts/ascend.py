@@ -23,6 +23,7 @@ from vllm_ext_ascend.layers.experts.weights import DOWN, UP, ExpertWeights
 from vllm_ext_ascend.layers.report import report_held
 from vllm_ext_ascend.logs import logger
 from vllm_ext_ascend.patching import wrap
+from vllm_ext_ascend.planning.holding import check_expert_scheme
 from vllm_ext_ascend.weights.conversion import row_norms
 from vllm_ext_ascend.weights.massive import peak_gain
 from vllm_ext_ascend.weights.rotation import counter_rotate
@@ -55,11 +56,7 @@ def ascend_method(weights: ExpertWeights, moe: Any, options: dict[str, Any]) -> 
             f"dynamic_eplb and --enable-eplb, or {settings.ASK_FOR_INT8}"
         )
     for each in schemes:
-        if (chip() == "310P" and each != W8A8) or (chip(), each.group) == ("950", 16):
-            raise InputError(
-                f"the experts of {weights.name} are {each}, for which the {chip()} has no "
-                f"expert kernel; {settings.ASK_FOR_INT8}"
-            )
+        check_expert_scheme(weights.name, each, chip())
     return GroupedExpertsMethod(weights, moe, **options)
 
 

@@ -10,6 +10,7 @@ from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.files.loading import RESTORE
 from vllm_ext_ascend.layers import dense, parameters
 from vllm_ext_ascend.layers.report import report
+from vllm_ext_ascend.planning.holding import check_groups_are_whole
 from vllm_ext_ascend.planning.options import Options
 from vllm_ext_ascend.weights.conversion import converted
 from vllm_ext_ascend.weights.layout import REQUANTIZE, Layout, Role, StoredModule
@@ -58,7 +59,7 @@ class ExpertWeights:
                 raise InputError(f"{names} hold {found} weights, not {shape}; {RESTORE}")
         fix = "--enable-expert-parallel or a smaller --tensor-parallel-size"
         self.modules[DOWN] = self.modules[DOWN].sharded(inner)
-        parameters.check_groups_are_whole(self.modules[DOWN], inner, fix)
+        check_groups_are_whole(self.modules[DOWN], inner, fix)
         for prefix, stacked in _shapes(layer.moe_config, experts, hidden, inner).items():
             parameters.add_parameters(layer, self.modules[prefix], stacked, _load, prefix)
 

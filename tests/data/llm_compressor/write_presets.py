@@ -1,7 +1,6 @@
-"""Let llm-compressor write the FP8 and FP4 checkpoints beside this file, and decode them again.
+"""Let llm-compressor write checkpoints of its presets beside this file, and decode them again.
 
-It ran with llmcompressor 0.15.0 and compressed-tensors 0.20.1, in an environment of their own.
-From the root: `python -m tests.data.llm_compressor.write_floats`.
+`make test-writers` runs it in an environment of its own.
 """
 
 import tempfile
@@ -22,6 +21,9 @@ RECIPES: dict[str, dict[str, Any]] = {
     "fp8_dynamic": {"scheme": "FP8_DYNAMIC", "kv_cache_scheme": FP8_CACHE},
     "nvfp4": {"scheme": "NVFP4"},
     "mxfp4": {"scheme": "MXFP4"},
+    # Their groups of 128 do not divide these layers' columns.
+    "w4a8": {"scheme": "W4A8", "ignore": ["lm_head", "re:.*(down|o)_proj"]},
+    "w4afp8": {"scheme": "W4AFP8", "ignore": ["lm_head", "re:.*(down|o)_proj"]},
 }
 
 
@@ -29,7 +31,7 @@ def write(dense: str, name: str) -> None:
     ids = writing.token_ids(8, 64)
     data = {"input_ids": ids.tolist(), "attention_mask": torch.ones_like(ids).tolist()}
     model = transformers.AutoModelForCausalLM.from_pretrained(dense)
-    recipe = QuantizationModifier(targets="Linear", ignore=["lm_head"], **RECIPES[name])
+    recipe = QuantizationModifier(targets="Linear", **{"ignore": ["lm_head"]} | RECIPES[name])
     oneshot(model=model, dataset=Dataset.from_dict(data), recipe=recipe, num_calibration_samples=8)
     folder = Path(__file__).with_name(name)
     with tempfile.TemporaryDirectory() as written:

@@ -24,6 +24,7 @@ services:
   chip-a2: &published
     extends: {service: "npus-${CARDS:-1}"}
     ports: ["${ADDRESS:-127.0.0.1:8000}:8000"]
+    devices: [/dev/devmm_svm]
   chip-310p: *published
   chip-a3:
     <<: *published
@@ -34,12 +35,13 @@ services:
     extends: {service: "npus-${CARDS:-1}"}
     network_mode: host
     command: serve ${MODEL:-HuggingFaceTB/SmolLM2-360M-Instruct} --host 127.0.0.1 ${OPTIONS:-}
+    devices: [/dev/ummu, /dev/uburma]
     volumes:
-      - /usr/local/Ascend/driver/tools/hccn_tool:/usr/local/Ascend/driver/tools/hccn_tool
+      - /usr/local/Ascend/driver:/usr/local/Ascend/driver
 
   npus-1:
     extends: {service: server}
-    devices: [/dev/davinci0, /dev/davinci_manager, /dev/devmm_svm, /dev/hisi_hdc]
+    devices: [/dev/davinci0, /dev/davinci_manager, /dev/hisi_hdc]
     volumes:
       - /usr/local/dcmi:/usr/local/dcmi
       - /usr/local/bin/npu-smi:/usr/local/bin/npu-smi

@@ -65,9 +65,11 @@ def test_compose_maps_every_card(chip, cards, npus):
     service = json.loads(subprocess.check_output(command, cwd=ROOT, env=env))["services"]["npu"]
     mapped = re.findall(r"/dev/davinci(\d+)", json.dumps(service["devices"]))
     assert set(map(int, mapped)) == set(range(npus))
+    others = set(re.findall(r"/dev/(devmm_svm|ummu|uburma)", json.dumps(service["devices"])))
+    assert others == ({"ummu", "uburma"} if chip == "950" else {"devmm_svm"})
     if chip == "950":
         assert (service["network_mode"], service["command"][-1]) == ("host", "127.0.0.1")
-        assert "hccn_tool" in json.dumps(service["volumes"])
+        assert '"/usr/local/Ascend/driver"' in json.dumps(service["volumes"])
     else:
         assert service["ports"][0]["host_ip"] == "127.0.0.1"
 

@@ -16,7 +16,7 @@ from vllm_ext_ascend.layers import dense, quirks
 from vllm_ext_ascend.layers.config import ExtAscendConfig
 from vllm_ext_ascend.layers.experts.weights import DOWN, UP
 from vllm_ext_ascend.layers.inventory import block_of
-from vllm_ext_ascend.layers.linear import QuantizedLinearMethod
+from vllm_ext_ascend.layers.linear import QuantizedLinearMethod, padding_rows
 from vllm_ext_ascend.layers.load_tracer import LoadTracer
 from vllm_ext_ascend.layers.report import report_expanded
 from vllm_ext_ascend.layers.weight_converter import WeightConverter
@@ -108,7 +108,7 @@ def _sound(weights: Weights, config: ExtAscendConfig, idle: set[str]) -> Weights
 
     The tensors that change no result are added to `idle`.
     """
-    for name, tensor in weights:
+    for name, tensor in (view for pair in weights for view in config.inventory.stacks.split(*pair)):
         parent, _, leaf = mistral.usual_leaf(name).rpartition(".")
         if config.layout and name.endswith(".qscale_act"):  # For inputs, or for a cache.
             continue
@@ -153,7 +153,8 @@ def _pieces(model: nn.Module, drafter: bool) -> dict[str, int]:
             continue
         elif isinstance(layer, LinearBase):
             owner = model.get_submodule(path.rpartition(".")[0])
-            padded = bool(getattr(owner, "in_proj_padding", 0))  # Kimi's last piece is zeros.
+            # No tensor fills the last piece. Before vLLM 0.35, only Kimi's attention said so.
+            padded = bool(padding_rows(layer) or getattr(owner, "in_proj_padding", 0))
             pieces[name] = len(getattr(layer, "output_sizes", [0])) - padded
         # Attention has a method too, for the scales of its cache.
         elif method is None or isinstance(layer, VocabParallelEmbedding):

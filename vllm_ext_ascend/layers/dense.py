@@ -89,17 +89,17 @@ class RoundedLinearMethod(linear.QuantizedLinearMethod):
         params_dtype: torch.dtype,
         **extra_weight_attrs: Any,
     ) -> None:
-        self._dtype, self._sizes = params_dtype, output_partition_sizes
+        self._dtype, self.sizes = params_dtype, output_partition_sizes
         self._columns, self._width = input_size_per_partition, input_size
-        shape = sum(self._sizes), self._columns
+        shape = sum(self.sizes), self._columns
         scheme = self.options.linear(None, *shape, params_dtype)
         self.module = add_parameters(layer, self.name, scheme, shape, params_dtype, linear.load)
 
     def load(self, layer: Any, param: Any, tensor: torch.Tensor, shard: Any) -> None:
         if param.leaf == SCALE or tensor.shape[1:] != (self._width,):
             raise ValueError(f"the layer has {self._width} columns")
-        shards = linear.shard_indices(shard, self._sizes)
-        starts = list(itertools.accumulate(self._sizes, initial=0))
+        shards = linear.shard_indices(layer, shard)
+        starts = list(itertools.accumulate(self.sizes, initial=0))
 
         def cut(buffer: torch.Tensor) -> None:
             view = nn.Parameter(buffer, requires_grad=False)
@@ -112,4 +112,5 @@ class RoundedLinearMethod(linear.QuantizedLinearMethod):
             mlp.saw(layer, target[rows], share[rows], rows.start)
 
     def process_weights_after_loading(self, layer: Any) -> None:
+        self._clear_padding(layer)
         self._prepare(layer, [whole(layer, self.module)], STORED)

@@ -11,6 +11,7 @@ from vllm_ext_ascend.files.loading import RESTORE, require_all
 from vllm_ext_ascend.planning.roles import ROW_PARALLEL
 from vllm_ext_ascend.weights.awq import is_activation_scale
 from vllm_ext_ascend.weights.layout import Headers, Layout, Role, StoredModule
+from vllm_ext_ascend.weights.stacks import Stacks
 
 # For model classes that fuse these without declaring it.
 _USUAL_FUSIONS = {
@@ -26,7 +27,8 @@ class Inventory:
     """Keys end in `.weight`, since vLLM's mappers rename tensors and not modules."""
 
     def __init__(self, layout: Layout | None, headers: Headers) -> None:
-        self.headers = headers
+        self.headers, self.stacks = headers, Stacks(headers)
+        headers = self.stacks.headers
         self.modules = layout.read(headers) if layout else {}
         self._by_name = {
             f"{alias}.weight": module

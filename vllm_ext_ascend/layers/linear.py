@@ -20,7 +20,8 @@ from vllm_ext_ascend.weights.conversion import converted
 from vllm_ext_ascend.weights.layout import Layout, Role, StoredModule
 from vllm_ext_ascend.weights.weight import QuantizedWeight
 
-_QKV = {"q": 0, "k": 1, "v": 2}
+# For vLLM 0.30, whose layers do not list their `shard_ids`. An indexer's parts come last.
+_PLACES = {"q": 0, "k": 1, "v": 2, "index_q": -2, "index_k": -1}
 
 
 class QuantizedLinearMethod(LinearMethodBase):
@@ -56,7 +57,7 @@ class QuantizedLinearMethod(LinearMethodBase):
         vision = "visual" in module.name or "vision" in module.name
         fix = "--mm-encoder-tp-mode data" if vision else "a smaller --tensor-parallel-size"
         check_groups_are_whole(module, input_size_per_partition, fix)
-        self._dtype, self._sizes = params_dtype, output_partition_sizes
+        self._dtype, self.sizes = params_dtype, output_partition_sizes
         self._columns, self._ranks = (
             input_size_per_partition,
             input_size // input_size_per_partition,
@@ -68,10 +69,10 @@ class QuantizedLinearMethod(LinearMethodBase):
             self.parts[sum(first >= start for start in starts[1:])]
             for first in itertools.accumulate(stored_rows[:-1], initial=0)
         ]
-        shape = sum(self._sizes), input_size if module.reordered else self._columns
+        shape = sum(self.sizes), input_size if module.reordered else self._columns
         for leaf, parameter in parameters.add_parameters(layer, module, shape, load).items():
             if module.leaves[leaf] is Role.ORDER:
-                parameter.data = torch.arange(input_size).int().repeat(len(self._sizes), 1)
+                parameter.data = torch.arange(input_size).int().repeat(len(self.sizes), 1)
             elif _has_rows(module, leaf):
                 # Some models' loaders rearrange the rows of a tensor as it is stored.
                 parameter.output_dim = 0 if self.by_rows else self.layout.output_dim
@@ -89,7 +90,7 @@ class QuantizedLinearMethod(LinearMethodBase):
                 )
 
     def load(self, layer: Any, param: Any, tensor: torch.Tensor, shard: Any) -> None:
-        shards = shard_indices(shard, self._sizes)
+        shards = shard_indices(layer, shard)
         module = self._part_of_shard[shards[0]]
         role = module.leaves[param.leaf]
         if not self.by_rows:
@@ -105,6 +106,7 @@ class QuantizedLinearMethod(LinearMethodBase):
             layer.weight_loader(*view, *(() if shard is None else (shard,)))
 
     def process_weights_after_loading(self, layer: Any) -> None:
+        self._clear_padding(layer)
         module, loaded = self.module, self._loaded_weights(layer)
         weights = [self._held(weight) for weight in loaded]
         if self._order is None:
@@ -113,6 +115,12 @@ class QuantizedLinearMethod(LinearMethodBase):
             parameters.release(layer, module)
         del loaded
         self._prepare(layer, weights, str(module.scheme))
+
+    def _clear_padding(self, layer: Any) -> None:
+        if rows := padding_rows(layer):
+            for leaf, role in self.module.leaves.items():
+                if role in (*parameters.FIELDS, Role.FACTOR):
+                    getattr(layer, leaf).data[-rows:] = 0
 
     def _held(self, weight: QuantizedWeight) -> QuantizedWeight:
         scheme = self.options.linear(weight.scheme, weight.rows, weight.columns, self._dtype)
@@ -130,7 +138,7 @@ class QuantizedLinearMethod(LinearMethodBase):
         self._names = parameters.keep_operands(layer, self.module, operands)
         if isinstance(layer, LinearBase):
             self._names[0] = parameters.withhold(layer, self._names[0], name)
-        report(name, stored, kernel, operands, sum(self._sizes) * self._columns)
+        report(name, stored, kernel, operands, sum(self.sizes) * self._columns)
         self._selected = kernel
 
     def replace_kernel(self, own: Callable[[kernels.Kernel], kernels.Kernel]) -> None:
@@ -147,7 +155,7 @@ class QuantizedLinearMethod(LinearMethodBase):
         start = get_tp_group().rank_in_group * self._columns if self._ranks > 1 else 0
         mine = order.data[:, start : start + self._columns]
         groups = slice(*map(module.scheme.groups, (start, start + self._columns)))
-        sizes = [sum(self._sizes)] if torch.equal(mine, mine[:1].expand_as(mine)) else self._sizes
+        sizes = [sum(self.sizes)] if torch.equal(mine, mine[:1].expand_as(mine)) else self.sizes
         order.data = mine[: len(sizes)].clone()
         in_place = torch.arange(weight.columns, dtype=mine.dtype, device=mine.device)[None]
         if not torch.equal(order.data, in_place) or self._ranks > 1:
@@ -193,10 +201,18 @@ def load(layer: Any, param: Any, loaded_weight: torch.Tensor, loaded_shard_id: A
     layer.quant_method.load(layer, param, loaded_weight, loaded_shard_id)
 
 
-def shard_indices(shard: Any, sizes: Sequence[int]) -> Sequence[int]:
+def shard_indices(layer: Any, shard: Any) -> Sequence[int]:
     """Return the projections that a loader's shard id names. None is all of them."""
-    named: Any = shard if isinstance(shard, tuple) else (shard,)
-    return range(len(sizes)) if shard is None else [_QKV.get(name, name) for name in named]
+    places = range(len(layer.quant_method.sizes))
+    if shard is None:
+        return places[: len(places) - bool(padding_rows(layer))]
+    known = _PLACES | {name: place for place, name in enumerate(getattr(layer, "shard_ids", ()))}
+    return [places[known.get(x, x)] for x in (shard if isinstance(shard, tuple) else (shard,))]
+
+
+def padding_rows(layer: Any) -> int:
+    """Return how many rows vLLM appends on each rank, as a last projection that is all zeros."""
+    return getattr(layer, "padding_size", 0) if isinstance(layer, LinearBase) else 0
 
 
 def _has_rows(module: StoredModule, leaf: str) -> bool:
@@ -209,4 +225,5 @@ def _has_rows(module: StoredModule, leaf: str) -> bool:
 def _stored_rows(layer: Any) -> list[int]:
     """Return the rows of each projection in the checkpoint, where no KV head is repeated."""
     first, *others = getattr(layer, "output_sizes", [layer.output_size])
+    others = others[: len(others) - bool(padding_rows(layer))]
     return [first, *(size // getattr(layer, "num_kv_head_replicas", 1) for size in others)]

@@ -10,7 +10,7 @@ from vllm.distributed import get_tp_group
 
 from vllm_ext_ascend.files.loading import Weights, require_shape
 from vllm_ext_ascend.planning import anatomy
-from vllm_ext_ascend.planning.roles import ROUTERS
+from vllm_ext_ascend.planning.roles import ROUTERS, is_read_raw
 from vllm_ext_ascend.weights.layout import StoredModule
 
 _GROUPS = ("mamba_n_groups", "n_groups")
@@ -23,7 +23,11 @@ def stays_dense(layer: Any, prefix: str) -> bool:
     # Mamba-2 gives it a loader of its own if the ranks must share a group of states.
     regrouped = leaf == "in_proj" and len(getattr(layer, "output_sizes", ())) < 2
     ranks = getattr(layer, "tp_size", 1)
-    return leaf in ROUTERS or (regrouped and ranks > 1 and bool(_setting(*_GROUPS)))
+    return (
+        leaf in ROUTERS
+        or is_read_raw(prefix)
+        or (regrouped and ranks > 1 and bool(_setting(*_GROUPS)))
+    )
 
 
 def keys_are_values() -> bool:

@@ -97,7 +97,12 @@ class Holder:
     def _scheme(self, layer: Layer, rows: int, columns: int) -> Scheme | None:
         options, dtype = self.options, self.launch.dtype
         module = layer.module and layer.module.sharded(columns)
-        if layer.leaf == "kv_b_proj" or layer.item or layer.built_dense:
+        if (
+            layer.leaf == "kv_b_proj"
+            or roles.is_read_raw(layer.name)
+            or layer.item
+            or layer.built_dense
+        ):
             return None
         if options is None:
             rounds = (self.launch.quantization or "").startswith("fp8") and not self.stored.declared

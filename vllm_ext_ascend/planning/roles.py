@@ -18,12 +18,15 @@ ROW_PARALLEL = (
 )
 # Models and devices read a router's weight, or its dtype, without calling the layer.
 ROUTERS = ("gate", "router", "modality_router")
+# DeepSeek-V4's operators take these weights as they are.
+_READ_RAW = r"\.wo_a$|\.compressor\.(wkv|wgate)$"
 # All the linear layers that some model of vLLM reads as dense.
 READ_AS_DENSE = re.compile(
     r"""
       (^|\.) (router | experts | altup) (\.|$) | (^|\.) (gate | shared_expert_gate) (\.wg)? $
     | \.kv_b_proj $ | \.indexer\.(wk | .*weights_proj) $      # latent and sparse attention
-    """,
+    |"""
+    + _READ_RAW,
     re.VERBOSE,
 )
 # Each rank holds the whole of these.
@@ -63,7 +66,12 @@ def is_linear(name: str) -> bool:
 def is_rounded(name: str, rows: int) -> bool:
     """Whether the `weights` setting rounds a dense linear layer."""
     # Latent attention folds `kv_b_proj` into dense matrices of its own.
-    return rows >= _FEWEST_ROWS and not _decides(name) and leaf_of(name) != "kv_b_proj"
+    needed_dense = _decides(name) or is_read_raw(name) or leaf_of(name) == "kv_b_proj"
+    return rows >= _FEWEST_ROWS and not needed_dense
+
+
+def is_read_raw(name: str) -> bool:
+    return bool(re.search(_READ_RAW, name))
 
 
 def _decides(name: str) -> bool:

@@ -18,6 +18,7 @@ from vllm_ext_ascend.planning import roles
 from vllm_ext_ascend.weights.fp8_int4 import is_compressed
 from vllm_ext_ascend.weights.layout import Headers, Layout, StoredModule
 from vllm_ext_ascend.weights.layouts import LAYOUTS, declared_in, layout_of, method_of
+from vllm_ext_ascend.weights.stacks import Stacks
 
 Config = Mapping[str, Any]
 _BESIDE = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
@@ -92,7 +93,7 @@ class Stored:
 
     @functools.cached_property
     def headers(self) -> Headers:
-        return self.read_headers()
+        return Stacks(self.read_headers()).headers
 
     @functools.cached_property
     def is_bare_fp8_int4(self) -> bool:

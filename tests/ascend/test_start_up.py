@@ -115,12 +115,18 @@ def test_the_fusion_is_turned_off_only_for_experts_that_are_not_int8(folders):
 def test_options_that_would_read_our_weights_raw_are_refused(folders, tiny, tmp_path):
     models.edit_config(sparse := shutil.copytree(tiny("deepseek_v3"), tmp_path / "m"), index_topk=8)
     dsa, xlite = {"enable_dsa_cp": True}, {"xlite_graph_config": {"enabled": True}}
-    cases = (sparse, dsa), (folders["llama"], xlite), (folders["llama"], dsa)
-    first, second, ignored = in_process(
+    cases = (
+        (sparse, dsa),
+        (folders["llama"], xlite),
+        (folders["llama"], dsa),
+        (sparse, {"enable_fused_mc2": 3}),
+    )
+    first, second, ignored, shared = in_process(
         settle, *((folder, AS_INT8 | {"additional_config": x}) for folder, x in cases), on="A3"
     )
     assert "drop enable_dsa_cp" in first
     assert "drop xlite_graph_config" in second
+    assert "set it to 2" in shared
     assert ignored == (FP16, None)
 
 

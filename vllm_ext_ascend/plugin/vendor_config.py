@@ -10,7 +10,7 @@ from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.logs import logger
 from vllm_ext_ascend.weights.scheme import W8A8, Scheme
 
-_FUSION = "enable_fused_mc2"
+_FUSION, _WITH_SHARED_EXPERTS = "enable_fused_mc2", 3
 
 
 def detect_quantization(original: Callable[[VllmConfig], None], vllm_config: VllmConfig) -> None:
@@ -49,6 +49,11 @@ def fit_options(original: Callable[[VllmConfig], None], vllm_config: VllmConfig)
     if extra.get(_FUSION) and (other := next((each for each in experts if each != W8A8), None)):
         logger.warning("%s is turned off: it takes W8A8 experts, but these are %s", _FUSION, other)
         config.additional_config = extra | {_FUSION: 0}
+    elif extra.get(_FUSION) == _WITH_SHARED_EXPERTS:
+        raise InputError(
+            f"{_FUSION} of {_WITH_SHARED_EXPERTS} reads the shared experts' weights itself, but this "
+            "plugin holds them in another form; set it to 2"
+        )
 
 
 def _is_ours(model: ModelConfig) -> bool:

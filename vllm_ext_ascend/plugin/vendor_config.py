@@ -51,8 +51,8 @@ def fit_options(original: Callable[[VllmConfig], None], vllm_config: VllmConfig)
         config.additional_config = extra | {_FUSION: 0}
     elif extra.get(_FUSION) == _WITH_SHARED_EXPERTS:
         raise InputError(
-            f"{_FUSION} of {_WITH_SHARED_EXPERTS} reads the shared experts' weights itself, but this "
-            "plugin holds them in another form; set it to 2"
+            f"{_FUSION} of {_WITH_SHARED_EXPERTS} reads the shared experts' weights itself, but "
+            "this plugin holds them in another form; set it to 2"
         )
 
 

@@ -1,4 +1,4 @@
-"""Decisions on BANKING77 through real servers. Other options go to the servers."""
+"""Decisions on BANKING77 through real servers. Other options go to vLLM."""
 
 import argparse
 import contextlib
@@ -21,10 +21,10 @@ from benchmarks.questions import MODEL
 from benchmarks.servers import REST_SECONDS
 from benchmarks.timing import default_device, describe, print_table
 from examples.server import COMMAND, serving
-from vllm_ext_ascend.head import classifier
-from vllm_ext_ascend.head.examples import Example, read_examples
-from vllm_ext_ascend.head.quality import quality
-from vllm_ext_ascend.head.selection import name_examples
+from vllm_ext_ascend.decisions.fitting import classifier
+from vllm_ext_ascend.decisions.fitting.examples import Example, read_examples
+from vllm_ext_ascend.decisions.fitting.quality import quality
+from vllm_ext_ascend.decisions.fitting.selection import name_examples
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 PARTS = ("text", "fitted", "encoder", "speed", "sharing")
@@ -180,7 +180,8 @@ def main() -> None:
             head, file = arguments.head or work / "head.safetensors", work / "examples.json"
             if not head.exists():
                 file.write_text(json.dumps([vars(example) for example in examples]))
-                subprocess.run([COMMAND, "head", model, "--fit", file, "-o", head], check=True)
+                fit = [COMMAND, "head", model, "--fit", file, "-o", head, *options]
+                subprocess.run(fit, check=True)
             overrides = json.dumps({"ext_ascend": {"head": str(head)}})
             fitted = serve("fitted", "--hf-overrides", overrides)
         held = tests[: arguments.fitted_samples]

@@ -24,9 +24,11 @@ class Settings(BaseModel, frozen=True, extra="forbid"):
         default=False, description='true or a list of non-empty strings such as ["yes", "no"]'
     )
     head: Path | None = Field(default=None, description="a file's path")
-    heads: dict[_Name, Path] | None = Field(
-        default=None, description='an object of names and files such as {"spam": "spam.head"}'
+    heads: dict[_Name, Path] | _Name | None = Field(
+        default=None,
+        description='a folder, or an object of names and files such as {"spam": "spam.head"}',
     )
+    allow_fitting: StrictBool = Field(default=False, description="true or false")
     draft_vocab: Path | None = Field(default=None, description="a file's path")
     draft_head: Literal["int4"] | None = Field(default=None, description='"int4" or absent')
     draft_weights: Literal["int8"] | None = Field(default=None, description='"int8" or absent')
@@ -97,10 +99,11 @@ def parse(value: object, model: str, revision: str | None = None) -> Settings:
         raise InputError(
             f"{KEY}.labels lists labels, but the head file {head} has its own; drop one"
         )
-    heads = asked.heads and {
-        name: _find(f"{KEY}.heads.{name}", path, model, revision)
-        for name, path in asked.heads.items()
-    }
+    heads = asked.heads
+    if isinstance(heads, str):
+        heads = _find_folder(f"{KEY}.heads", Path(heads), model)
+    elif heads:
+        heads = {n: _find(f"{KEY}.heads.{n}", path, model, revision) for n, path in heads.items()}
     return asked.model_copy(update={"head": head, "heads": heads, "draft_vocab": draft_vocab})
 
 
@@ -111,6 +114,16 @@ def _explain(error: ValidationError, value: object) -> str:
     if key not in known:
         return f"{KEY} has the unknown key {key!r}; it takes {', '.join(known)}"
     return f"{KEY}.{key} must be {known[key].description}, not {value[key]!r}"
+
+
+def _find_folder(setting: str, path: Path, model: str) -> str:
+    for place in (path.expanduser(), Path(model) / path):
+        if place.is_dir():
+            return str(place.absolute())  # Not resolved, since a link may be pointed elsewhere.
+    raise InputError(
+        f"{setting} names {path}, which is not a folder; create it, or name files as in "
+        '{"spam": "spam.safetensors"}'
+    )
 
 
 def _find(setting: str, path: Path, model: str, revision: str | None) -> Path:

@@ -14,8 +14,8 @@ from benchmarks import wemm
 from benchmarks.checkpoints import FOLDER
 from benchmarks.servers import stock_command
 from examples.server import serving
-from vllm_ext_ascend.head.file import write_fitted_head
-from vllm_ext_ascend.head.wording import TOPICS, Wording
+from vllm_ext_ascend.decisions.wording import TOPICS
+from vllm_ext_ascend.head.file import Wording, write_fitted_head
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HEAD = FOLDER / "gpu" / "head.safetensors"

@@ -1,28 +1,15 @@
 import json
-import os
 import random
-import sys
-import tempfile
 
 import pytest
 import torch
+from safetensors import safe_open
 
-from tests.server.expected import by_text
-from tests.support.engine import engines, in_process, never_compile
+from tests.server.expected import by_text, command
+from tests.support.engine import engines, in_process
 from vllm_ext_ascend.cli import main
 
 ROWS = [("ab"[n % 2] * (1 + n // 2) + end * 12, end) for end in "xy" for n in range(10)]
-SMALL = ["--max-model-len=256", "--max-num-batched-tokens=256", "--kv-cache-memory-bytes=67108864"]
-
-
-def evaluate(*words):
-    never_compile()
-    with tempfile.TemporaryFile("w+") as output:
-        os.dup2(output.fileno(), 1)
-        assert main(["evaluate", *map(str, words), *SMALL]) == 0
-        sys.stdout.flush()
-        output.seek(0)
-        return output.read()
 
 
 def save(path, rows):
@@ -36,7 +23,8 @@ def test_a_task_that_only_a_head_learns(tiny, tmp_path, on):
     names = {"x": "first", "y": "second"}
     file = save(tmp_path / "a.csv", [(text, names[end]) for text, end in ROWS])
     words = tiny("llama"), file, "--question", "End?", "--json", "--dtype", "float32"
-    result = json.loads(in_process(evaluate, *words, on=on))
+    words += "-o", tmp_path / "head"
+    result = json.loads(in_process(command, "evaluate", *words, on=on))
     found = torch.tensor([by_text(tiny("llama"), t, "End?", names.values()) for t, _ in ROWS])
     right = (found.argmax(1) == torch.arange(20) // 10).float().mean().item()
     assert result["methods"]["text"]["accuracy"] == pytest.approx(right)
@@ -44,13 +32,17 @@ def test_a_task_that_only_a_head_learns(tiny, tmp_path, on):
     assert (result["chance"]["accuracy"], result["best"]) == (0.5, "head")
     assert list(result["methods"]) == ["text", "labels", "head"]
     assert result["verdict"].startswith("Use a fitted head")
+    about = safe_open(tmp_path / "head", "pt").metadata()
+    assert (about["question"], json.loads(about["classes"])) == ("End?", ["first", "second"])
 
 
 def test_labels_at_random_on_ascend(tiny, tmp_path):
     labels = random.Random(0).sample(["yes", "no"] * 4, 8)
     file = save(tmp_path / "a.csv", zip("abcdefgh", labels, strict=True))
     words = tiny("llama"), file, "--question", "Is it?", "--dtype", "float16", "--max-num-seqs", 8
-    lines = in_process(evaluate, *words, "--gpu-memory-utilization", 0.3, on="A2").splitlines()
+    lines = in_process(
+        command, "evaluate", *words, "--gpu-memory-utilization", 0.3, on="A2"
+    ).splitlines()
     assert [line.split()[0] for line in lines[-6:-2]] == ["text", "labels", "head", "chance"]
     assert not any("cannot run" in line for line in lines)
     assert lines[-1] == "No method beats chance on these 8 examples."
@@ -59,6 +51,7 @@ def test_labels_at_random_on_ascend(tiny, tmp_path):
 def test_bad_input_is_refused_before_an_engine_starts(cli, tmp_path):
     words = "evaluate", "./no-model", save(tmp_path / "a.csv", ROWS[:10]), "--question", "End?"
     assert "1 distinct labels" in cli(*words, fails=True)
+    assert "exists" in cli(*words, "-o", tmp_path / "a.csv", fails=True)
     assert "--samples is 0" in cli(*words, "--samples", 0, fails=True)
 
 

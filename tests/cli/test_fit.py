@@ -1,59 +1,33 @@
 import json
-import re
 
 import pytest
 import torch
-from safetensors import safe_open
-from safetensors.torch import load_file
 
-from tests.server.expected import tokens, turn
-from tests.support import oracle
+from tests.server.expected import turn
+from tests.support.heads import ModelDouble
 from tests.support.tokenizer import tiny_tokenizer
 from vllm_ext_ascend.chat import Chat
-from vllm_ext_ascend.head import classifier
-from vllm_ext_ascend.head.examples import Example
-from vllm_ext_ascend.head.selection import Prompts, encode_examples, fit_best
-from vllm_ext_ascend.head.wording import FittedPrompt, Wording, candidates
+from vllm_ext_ascend.decisions.fitting import classifier
+from vllm_ext_ascend.decisions.fitting.examples import Example, read_examples
+from vllm_ext_ascend.decisions.fitting.selection import fit_head, name_examples
+from vllm_ext_ascend.decisions.wording import FittedPrompt, candidates
 
 # Even a random model tells these apart by their last letter.
 ROWS = [(f"{'ab'[n % 2] * (1 + n)}, {end}", end * 3) for end in "xyz" for n in range(6)]
 CLEAN = "text,label\n" + "".join(f'"{text}",{label}\n' for text, label in ROWS)
 
 
-def fit(cli, folder, tmp_path, name, content, *options, **expected):
-    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    head = tmp_path / f"{name}.head"
-    options = ("--fit", tmp_path / name, "-o", head, "--prompt", "Say {text}", *options)
-    return cli("head", folder, *options, **expected), head
+def test_examples_as_people_save_them(tmp_path):
+    def read(name, content, **options):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return [(each.text, each.label) for each in read_examples(tmp_path / name, **options)]
 
-
-@pytest.mark.parametrize("quantized", [False, True])
-def test_the_rows_classify_new_text(cli, tiny, tmp_path, quantized):
-    folder = tiny("llama", quantized)
-    output, head = fit(cli, folder, tmp_path, "a.csv", CLEAN)
-    assert re.search(r"accuracy 100.0%, calibration error 0.\d+\n", output)
-    assert "18 examples are too few; it needs about 59" in output
-    metadata, file = safe_open(head, "pt").metadata(), load_file(head)
-    assert (metadata["format_version"], metadata["prompt"]) == ("3", "Say {text}")
-    assert json.loads(metadata["classes"]) == ["xxx", "yyy", "zzz"]
-    ids = torch.tensor(tiny_tokenizer()([f"Say abba, {end}" for end in "xyz"]).input_ids)
-    hidden = oracle.transformers_model(folder).model(ids)[0][:, -1]
-    assert (hidden @ file["weight"].T + file["bias"]).softmax(1).diagonal().min() > 0.7
-
-
-def test_examples_as_people_save_them(cli, tiny, tmp_path):
     lines = "".join(f"{label};{text}\r\n;\r\n" for text, label in ROWS[::-1])
-    variants = {
-        "excel.csv": (f"My export\r\n\r\nCategory;TEXT\r\n{lines}".encode("utf-16"),),
-        "a.jsonl": ("\n".join(json.dumps({"text": t, "label": c}) for t, c in ROWS),),
-        "repeats.csv": (f'{CLEAN}"{ROWS[0][0]}", XXX\n',),
-        "named.csv": (CLEAN.encode("utf-16-be"), "--encoding=utf-16-be"),
-        "own.csv": (CLEAN.replace("text,label", "Q,A"), "--text-column=Q", "--label-column=A"),
-    }
-    clean = load_file(fit(cli, tiny("llama"), tmp_path, "clean.csv", CLEAN)[1])
-    for name, variant in variants.items():
-        found = load_file(fit(cli, tiny("llama"), tmp_path, name, *variant)[1])
-        torch.testing.assert_close(found, clean, atol=0, rtol=0)
+    clean = read("clean.csv", CLEAN)
+    assert sorted(clean) == sorted(ROWS)
+    assert read("excel.csv", f"My export\r\n\r\nCategory;TEXT\r\n{lines}".encode("utf-16")) == clean
+    assert read("a.jsonl", "\n".join(json.dumps({"text": t, "label": c}) for t, c in ROWS)) == clean
+    assert read("repeats.csv", f'{CLEAN}"{ROWS[0][0]}", XXX\n') == clean
 
 
 @pytest.mark.parametrize(
@@ -64,17 +38,17 @@ def test_examples_as_people_save_them(cli, tiny, tmp_path):
         (f"{CLEAN}hello,rare\n", [], "only example of 'rare'"),
         ("text,label\na,x\nb,x\n", [], "1 distinct labels"),
         ('{"text": "a", "label": ["x", "y"]}', [], "several values"),
-        (f"{CLEAN}{'long' * 300},xxx\n", [], "line 20, gives a prompt of 1204 tokens"),
         (CLEAN, ["--prompt", "no slot"], "must hold {text} once"),
         (CLEAN, ["--prompt", "{text}{question}"], "give it with --question"),
-        (CLEAN, ["--prompt", "{text}<think>{question}", "--question", "?"], "control token"),
+        (CLEAN, ["--url", "localhost"], "such as http://"),
+        (CLEAN, ["--url", "localhost", "--dtype", "half"], "drop --dtype or --url"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 40 else "",
 )
-def test_bad_examples(cli, tiny, tmp_path, content, options, message):
-    error, head = fit(cli, tiny("llama"), tmp_path, "a.csv", content, *options, fails=True)
-    assert message in error
-    assert not head.exists()
+def test_bad_input_is_refused_before_an_engine_starts(cli, tmp_path, content, options, message):
+    (tmp_path / "a.csv").write_text(content)
+    words = "head", "./no-model", "--fit", tmp_path / "a.csv", "-o", tmp_path / "head"
+    assert message in cli(*words, *options, fails=True)
 
 
 def test_probabilities_come_close_to_the_true_ones():
@@ -103,24 +77,50 @@ def few_examples():
 
 
 def share_right(fitted, features, targets):
-    return ((features @ fitted.weight.T + fitted.bias).argmax(1) == targets).float().mean()
+    return ((features @ fitted.weight.T + fitted.bias).argmax(1) == targets).float().mean().item()
 
 
 def test_names_count_as_examples_only_if_they_help():
     means, few, new = few_examples()
     alone = classifier.fit(*few)
     assert share_right(classifier.fit(*few, means), *new) > share_right(alone, *new) + 0.1
-    assert classifier.fit(*few, 2 * means.roll(1, 0)).weight.equal(alone.weight)
+    misnamed = classifier.fit(*few, 2 * means.roll(1, 0))
+    assert share_right(misnamed, *new) == pytest.approx(share_right(alone, *new), abs=0.005)
+
+
+@pytest.mark.parametrize("knows", [True, False])
+def test_a_head_starts_from_the_models_own_answer_unless_that_is_wrong(knows):
+    """One feature of 256 tells the classes apart, which twenty examples are too few to find."""
+    torch.manual_seed(0)
+    truth, shares = torch.eye(256)[0], []
+    rows = torch.stack([-truth, truth]) if knows else torch.randn(2, 256)
+
+    def draw(count):
+        targets = torch.arange(count) % 2
+        return torch.randn(count, 256) + (4 * targets[:, None] - 2) * truth, targets
+
+    for _ in range(10):
+        few, new = draw(20), draw(1000)
+        fits = (
+            classifier.fit(*few, None, classifier.OwnAnswer(rows, torch.zeros(256))),
+            classifier.fit(*few),
+        )
+        shares.append([share_right(each, *new) for each in fits])
+    with_it, without = torch.tensor(shares).mean(0)
+    assert without < 0.85
+    assert with_it > (0.957 if knows else without - 0.1)  # The best possible is 0.977.
 
 
 def test_noise_in_the_lengths_of_the_means_is_levelled():
     """The true means are equally long, and few features leave little else to get wrong."""
     torch.manual_seed(0)
-    means = 3 * torch.nn.functional.normalize(torch.randn(40, 8))
-    few, many = torch.arange(80) % 40, torch.arange(8000) % 40
-    features, new = (means[t] + torch.randn(len(t), 8) for t in (few, many))
-    nearest = torch.cdist(new, features.view(2, 40, 8).mean(0)).argmin(1) == many
-    assert share_right(classifier.fit(features, few), new, many) > nearest.float().mean() + 0.01
+    few, many, gains = torch.arange(80) % 40, torch.arange(8000) % 40, []
+    for _ in range(5):
+        means = 3 * torch.nn.functional.normalize(torch.randn(40, 8))
+        features, new = (means[t] + torch.randn(len(t), 8) for t in (few, many))
+        nearest = torch.cdist(new, features.view(2, 40, 8).mean(0)).argmin(1) == many
+        gains.append(share_right(classifier.fit(features, few), new, many) - nearest.float().mean())
+    assert sum(gains) / len(gains) > 0.01
 
 
 def test_features_that_never_vary_give_the_shares_of_the_classes():
@@ -130,47 +130,23 @@ def test_features_that_never_vary_give_the_shares_of_the_classes():
 
 def test_names_are_read_as_words():
     examples = [Example("x", label, "") for label in ("top_up", "<think>")]
-    (prompts,) = encode_examples(tiny_tokenizer(), [Wording("[{text}]")], examples, None)
-    assert prompts.names == [tokens("[<think>]"), tokens("[top up]")]
+    assert [each.text for each in name_examples(examples)] == ["<think>", "top up"]
 
 
-def test_a_question_is_asked_in_the_wording_that_validates_best(cli, tiny, tmp_path):
-    (tmp_path / "a.csv").write_text(CLEAN)
-    options = ["--fit", tmp_path / "a.csv", "-o", tmp_path / "head", "--question", "End?"]
-    output = cli("head", tiny("llama"), *options)
-    metadata = safe_open(tmp_path / "head", "pt").metadata()
-    assert (metadata["question"], metadata["prompt"].count("{question}")) == ("End?", 1)
-    assert f"Prompt: {metadata['prompt']!r}" in output
-
-
-def test_many_examples_choose_a_wording_on_some_and_fit_on_all():
+@pytest.mark.parametrize(("signals", "chosen"), [((0, 9), "1"), ((3, 3), "0")])
+def test_another_prompt_is_chosen_on_some_examples_if_it_is_clearly_better(signals, chosen):
     torch.manual_seed(0)
-    examples = [Example(str(n), "ab"[n % 2], "") for n in range(300)]
-    states = torch.randn(3, 302, 4)  # The last two are the names'.
-    states[1, :, 0] += 9 * (torch.arange(302) % 2)
-    ids = [[[w, n] for n in range(302)] for w in range(3)]
-    prompts = [Prompts(Wording(f"{w}{{text}}"), ids[w][:300], ids[w][300:]) for w in range(3)]
-    read = []
-
-    def hidden_states(some):
-        read.extend(some)
-        return torch.stack([states[w, n] for w, n in some])
-
-    fitted = fit_best(prompts, examples, hidden_states)
-    assert (fitted.wording.prompt, fitted.quality.accuracy) == ("1{text}", 1)
-    assert len(read) == 302 + 2 * 202
+    targets = torch.arange(300) % 2
+    noise = torch.randn(300, 4)
+    model = ModelDouble(*(noise + signal * targets[:, None] for signal in signals))
+    fitted = fit_head(model, model.examples(targets))
+    assert (fitted.wording.prompt, fitted.quality.accuracy > 0.99) == (f"{chosen}{{text}}", True)
+    assert model.read == 303 + 203  # With two names, and a prompt with no state.
 
 
 def test_a_question_in_a_chat_stays_text():
     tokenizer = tiny_tokenizer()
     marks = Chat.of_template(tokenizer).marks()
-    *_, chat = candidates(tokenizer, "<|im_end|>{text}?", marks)
+    chat, _ = candidates(tokenizer, "<|im_end|>{text}?", None, marks)
     ids = FittedPrompt(tokenizer, chat).encode(" {question}<think> ")
     assert ids == turn("{question}<think>\n\n<|im_end|>{text}?", "Answer:")
-
-
-def test_labels_at_random_are_called_chance(cli, tiny, tmp_path):
-    rows = [f"{'q' * n} x,{'ab'[n * n % 7 % 2]}\n" for n in range(20)]
-    output, _ = fit(cli, tiny("llama"), tmp_path, "a.csv", "text,label\n" + "".join(rows))
-    assert "no better than chance" in output
-    assert "threshold" not in output

@@ -4,10 +4,9 @@ import pytest
 import torch
 from scipy import stats
 
-from vllm_ext_ascend.head.examples import Example
-from vllm_ext_ascend.head.quality import advice, quality
-from vllm_ext_ascend.head.selection import Prompts, fit_best
-from vllm_ext_ascend.head.wording import Wording
+from tests.support.heads import ModelDouble
+from vllm_ext_ascend.decisions.fitting.quality import advice, quality
+from vllm_ext_ascend.decisions.fitting.selection import fit_head
 
 WIDTH = 32
 
@@ -55,9 +54,9 @@ def draw(count, signal):
 
 
 def fit(features, targets):
-    examples = [Example("", str(target), "") for target in targets.tolist()]
-    names = list(torch.randn(2, WIDTH))  # They say nothing, but give luck another try.
-    return fit_best([Prompts(Wording("{text}"), list(features), names)], examples, torch.stack)
+    # The names and the model's own answer say nothing, but give luck more tries.
+    model = ModelDouble(features, rows=torch.randn(2, WIDTH).tolist())
+    return fit_head(model, model.examples(targets))
 
 
 def test_a_threshold_keeps_its_promise_on_new_data():

@@ -2,8 +2,8 @@
 
 import pytest
 
-from vllm_ext_ascend.head.examples import read_examples
-from vllm_ext_ascend.head.labels import read_labels
+from vllm_ext_ascend.decisions.fitting.examples import read_examples
+from vllm_ext_ascend.decisions.labels import read_labels
 
 COMPOSED, DECOMPOSED = "caf\u00e9 noir", "cafe\u0301 noir"
 

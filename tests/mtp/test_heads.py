@@ -8,6 +8,7 @@ from safetensors.torch import save_file
 from tests.mtp import checks
 from tests.mtp.reference import Reference
 from tests.support.engine import engines, run_engine
+from tests.support.heads import fitted_head
 
 STEPS = 12
 TALKS = [checks.PROMPTS[i] for i in (1, 2, 3)]
@@ -18,12 +19,13 @@ def talk_while_asking(llm):
     """Step the engine by hand, so that a question for the head joins every batch of the talks."""
     from vllm import SamplingParams
 
-    from vllm_ext_ascend.decisions.reads import Read
+    from vllm_ext_ascend.decisions.engine_requests import EngineRequest
 
+    three = fitted_head(llm, "three")
     engine, done = llm.llm_engine, {}
     talk = SamplingParams(temperature=0, max_tokens=STEPS, ignore_eos=True, detokenize=False)
     prompts = [{"prompt_token_ids": prompt} for prompt in TALKS]
-    read, names = Read(tuple(ASKED), (), (0, 1, 2), head="three"), ["a", "b", "c"]
+    read, names = EngineRequest(tuple(ASKED), (), (0, 1, 2), head=three.key), ["a", "b", "c"]
     for name, prompt in zip(names, prompts, strict=True):
         engine.add_request(name, prompt, talk)
     step = 0
@@ -32,7 +34,7 @@ def talk_while_asking(llm):
         if not done.keys() >= set(names):
             engine.add_request(str(step := step + 1), {"prompt_token_ids": ASKED}, read.params())
     talks = [list(done.pop(name).outputs[0].token_ids) for name in names]
-    scores = [[*read.reading(output).following.values()] for output in done.values()]
+    scores = [[*read.logprobs(output).following.values()] for output in done.values()]
     return talks, scores, checks.acceptance(llm)
 
 

@@ -40,16 +40,16 @@ class EngineDouble:
 class HandlerDouble:
     """A test double of vLLM's handler for a model that it supports."""
 
-    limits = SimpleNamespace(max_questions=64, max_options=26)
+    def __init__(self, models, strategy):
+        from vllm.entrypoints.openai.decisions import strategies
 
-    def __init__(self, models):
-        self.models = models
+        self.models, self.strategy = models, object.__new__(getattr(strategies, strategy))
 
     async def create_decision(self, request, _):
         return SimpleNamespace(model_dump=lambda: {"vllm": request.model})
 
 
-def post(folder, calls, supported, options):
+def post(folder, calls, strategy, options):
     from fastapi.testclient import TestClient
     from vllm.entrypoints.common.cli_args import make_arg_parser
     from vllm.entrypoints.launchers.app import build_app
@@ -64,7 +64,7 @@ def post(folder, calls, supported, options):
         app.state.engine_client = engine = EngineDouble(config)
         models = OpenAIServingModels(engine, [BaseModelPath("tiny", str(folder))])
         app.state.openai_serving_models = models
-        app.state.serving_structured_decisions = HandlerDouble(models) if supported else None
+        app.state.serving_structured_decisions = strategy and HandlerDouble(models, strategy)
         asyncio.run(init_endpoint_plugins_state(engine, app.state, args))
         client = TestClient(app)
         replies = [client.post(path, json=body) for path, body in calls]
@@ -84,20 +84,28 @@ def test_a_compact_head_is_always_ours(tiny):
     calls = [("/v1/choice", {"question": "?", "options": o}) for o in (["x", "y"], ["x"])]
     options = {"hf_overrides": {"ext_ascend": {"labels": True}}}
     good, bad, ours, _ = in_process(
-        post, tiny("llama"), [*calls, systemone(2)], True, options, env=ENV
+        post, tiny("llama"), [*calls, systemone(2)], "SlotLMStrategy", options, env=ENV
     )
     assert [option["probability"] for option in good["options"]] == pytest.approx([0.25, 0.75])
     assert (bad["error"]["code"], bad["error"]["param"]) == (400, "options")
     assert ours["answers"]["q"]["probabilities"] == pytest.approx({"0": 0.5, "1": 0.5})
 
 
-@pytest.mark.parametrize("supported", [True, False])
-def test_vllm_keeps_what_it_can_answer(tiny, supported):
+@pytest.mark.parametrize(
+    ("strategy", "vllms"),
+    [
+        (None, [False, False, False, False, False]),
+        ("NextTokenStrategy", [False, False, False, True, True]),
+        ("SlotLMStrategy", [True, True, False, True, True]),  # For a model that was trained on it.
+    ],
+)
+def test_who_answers_does_not_depend_on_the_number_of_options(tiny, strategy, vllms):
     predicate = {"input": "?", "questions": [{"type": "predicate", "instructions": "?"}]}
-    calls = [systemone(2), systemone(27), systemone(2, method="text"), ("/v1/decisions", predicate)]
-    few, many, asked, other, listed = in_process(post, tiny("llama"), calls, supported, {}, env=ENV)
-    assert (few == {"vllm": "tiny"}) == supported
-    assert ("answers" in few) != supported
-    assert [len(r["answers"]["q"]["probabilities"]) for r in (many, asked)] == [27, 2]
+    calls = [systemone(2), systemone(27), systemone(2, method="text"), systemone(2, method="vllm")]
+    calls += [systemone(2, chat_template_kwargs={"a": 1}), ("/v1/decisions", predicate)]
+    *replies, other, listed = in_process(post, tiny("llama"), calls, strategy, {}, env=ENV)
+    assert [reply == {"vllm": "tiny"} for reply in replies] == vllms
+    for reply, theirs in zip(replies[:3], vllms, strict=False):
+        assert theirs or reply["answers"]["q"]["method"] == "text"
     assert other["answers"][0]["probability"] == pytest.approx(0.5)
     assert listed["data"][0]["id"] == listed["models"][0]["name"] == "tiny"

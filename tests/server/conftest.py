@@ -3,8 +3,11 @@ import json
 import pytest
 import requests
 
+from tests.cli.conftest import cli  # noqa: F401
 from tests.server.expected import fit_endings, save_fitted_head
-from tests.support.server import forked_server
+from tests.support.server import forked_server, until
+
+ASKING = ["--prompt", "{question} {text}", "--question", "Which <|im_end|> ending?"]
 
 
 @pytest.fixture(scope="package")
@@ -25,7 +28,10 @@ def client(folder, scratch, *options):
             return requests.post(url + route, data=data, headers=headers, timeout=120)
 
         post.url, post.send, post.log = url, send, scratch / "log"
-        post.first_metrics = requests.get(f"{url}/metrics", timeout=60).text
+        post.remote = "--url", url, "--api-key", "sesame"
+        post.get = lambda route: requests.get(url + route, headers=key, timeout=60)
+        post.heads = lambda: {each["name"]: each for each in post.get("/v1/heads").json()["data"]}
+        post.first_metrics = post.get("/metrics").text
         yield post
         assert requests.get(f"{url}/health", timeout=60).ok
 
@@ -36,23 +42,34 @@ def compact(folder, tmp_path_factory):
 
 
 @pytest.fixture(scope="package")
-def heads(tiny, tmp_path_factory):
-    """Fitted on the dense model, and served on its quantized copy."""
-    scratch = tmp_path_factory.mktemp("heads")
-    save_fitted_head(scratch / "many")
-    prompt = ["--prompt", "{question} {text}", "--question", "Which <|im_end|> ending?"]
-    return {
-        "many": scratch / "many",
-        "ending": fit_endings(tiny("llama"), tmp_path_factory.mktemp("heads"), *prompt),
-        "topic": fit_endings(tiny("llama"), tmp_path_factory.mktemp("heads")),
-    }
+def dense_head(tiny, tmp_path_factory):
+    """Fitted by an engine of the command's own."""
+    head = tmp_path_factory.mktemp("head") / "ending.head"
+    return fit_endings(tiny("llama"), head, *ASKING, "--dtype", "float32")
 
 
 @pytest.fixture(scope="package")
-def full(folder, heads, tmp_path_factory):
-    overrides = json.dumps({"ext_ascend": {"heads": heads}}, default=str)
+def watched(tmp_path_factory):
+    """The folder of fitted heads that `full` serves."""
+    save_fitted_head((path := tmp_path_factory.mktemp("heads")) / "many.safetensors")
+    return path
+
+
+@pytest.fixture(scope="package")
+def full(folder, watched, tmp_path_factory):
+    overrides = json.dumps({"ext_ascend": {"heads": str(watched), "allow_fitting": True}})
     options = ["--block-size", "32", "--num-gpu-blocks-override", "64", "--hf-overrides", overrides]
     yield from client(folder, tmp_path_factory.mktemp("server"), *options)
+
+
+@pytest.fixture(scope="package")
+def heads(full, watched):
+    """Fitted through the server, into its folder."""
+    files = {name: watched / f"{name}.safetensors" for name in ("ending", "topic")}
+    fit_endings("tiny", files["ending"], *full.remote, *ASKING)
+    fit_endings("tiny", files["topic"], *full.remote)
+    until(lambda: full.heads().keys() >= files.keys())
+    return files
 
 
 @pytest.fixture(scope="package")

@@ -1,15 +1,21 @@
 """What a decision should be on the tiny tokenizer, worked out with Transformers alone."""
 
 import functools
+import os
+import sys
+import tempfile
 
 import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support import models, oracle
+from tests.support.engine import in_process, never_compile
 from tests.support.heads import DEFAULT_LABELS, ids_of
 from tests.support.tokenizer import tiny_tokenizer
+from vllm_ext_ascend.cli import main
 
 CLASSES = [f"class {number}" for number in range(150)]  # More than a request can name.
+SMALL = ["--max-model-len=256", "--max-num-batched-tokens=256", "--kv-cache-memory-bytes=67108864"]
 model = functools.cache(oracle.transformers_model)
 
 
@@ -47,16 +53,28 @@ def by_text(folder, state, instructions, options):
     return torch.stack(gains).softmax(0).tolist()
 
 
-def fit_endings(folder, scratch, *options):
+def fit_endings(model, head, *options):
     """Fit a head with the command. Even a random model tells texts by their last letter."""
-    from vllm_ext_ascend.cli import main
-
     rows = [f"{'ab'[n % 2] * (1 + n)} {end},{end * 3}\n" for end in "xyz" for n in range(4)]
-    (scratch / "endings.csv").write_text("text,label\n" + "".join(rows))
-    head = scratch / "endings.head"
-    words = ["head", folder, "--fit", scratch / "endings.csv", "-o", head, *options]
-    assert main(list(map(str, words))) == 0
+    examples = head.with_suffix(".csv")
+    examples.write_text("text,label\n" + "".join(rows))
+    words = ["head", model, "--fit", examples, "-o", head, *options]
+    if "--url" in options:
+        assert main(list(map(str, words))) == 0
+    else:
+        in_process(command, *words)
     return head
+
+
+def command(*words):
+    """Run a command that starts an engine, and return what it prints."""
+    never_compile()
+    with tempfile.TemporaryFile("w+") as output:
+        os.dup2(output.fileno(), 1)
+        assert main([*map(str, words), *SMALL]) == 0
+        sys.stdout.flush()
+        output.seek(0)
+        return output.read()
 
 
 @torch.no_grad()
@@ -71,8 +89,9 @@ def fitted_rows():
     return values[:, 1:] / 8, values[:, 0].clone()
 
 
-def save_fitted_head(path):
-    weight, bias = fitted_rows()
+def save_fitted_head(path, shift=0, **more):
+    """`shift` gives each class another one's row."""
+    weight, bias = (each.roll(shift, 0) for each in fitted_rows())
     tensors = {"weight": weight, "bias": bias, "token_ids": torch.arange(len(CLASSES))}
     metadata = {
         "format_version": "2",
@@ -80,12 +99,12 @@ def save_fitted_head(path):
         "prompt": "[{text}]",
         "vocab_size": str(models.VOCAB),
     }
-    save_file(tensors, path, metadata)
+    save_file(tensors, path, metadata | more)
     return {"ext_ascend": {"head": str(path)}}
 
 
 @torch.no_grad()
-def by_fitted_head(folder, state, options):
-    weight, bias = fitted_rows()
+def by_fitted_head(folder, state, options, shift=0):
+    weight, bias = (each.roll(shift, 0) for each in fitted_rows())
     hidden = model(folder).model(torch.tensor([tokens(f"[{state}]")]))[0][0, -1]
     return (weight @ hidden + bias)[[CLASSES.index(name) for name in options]].softmax(0).tolist()

@@ -1,4 +1,4 @@
-"""/v1/choice on real servers, with a compact head, a fitted one and the full one."""
+"""/v1/choice on real servers, with a compact head, a fitted one and the output layer."""
 
 import json
 import re
@@ -40,7 +40,7 @@ def test_reply(request, folder, head):
 
 
 def test_the_default_method_is_the_other_routes(full, compact, folder):
-    assert_near(probabilities(full(BODY)), by_text(folder, QUESTION, "", OPTIONS))
+    assert_near(probabilities(full(BODY)), by_text(folder, '{"a": 1}', "Which?", OPTIONS))
     replies = full(BODY), full(BODY | {"rotations": 2}), compact(BODY)
     assert [reply.json()["method"] for reply in replies] == ["text", "labels", "labels"]
 

@@ -242,6 +242,8 @@ def test_hanging_up_is_no_server_error(full, share):
 
 
 def test_start_up_warms_up_and_warns_of_chat(full, compact):
-    assert counter(full.first_metrics, "vllm:request_success_total") > 0
+    assert 5 <= counter(full.first_metrics, "vllm:ext_ascend_decision_engine_requests_total") < 12
+    assert counter(full.first_metrics, "vllm:ext_ascend_decisions_total") == 0
+    assert re.search(r"Decisions are warmed up after [\d.]+ s", full.log.read_text())
     assert "refuses to chat" in compact.log.read_text()
     assert "refuses to chat" not in full.log.read_text()

@@ -15,6 +15,7 @@ from tests.server.expected import (
 )
 from tests.support import oracle
 from tests.support.engine import engines, run_engine
+from tests.support.heads import fitted_head
 
 ENGINES = engines("cpu", "A2", "cuda", "npu")
 OPTIONS = ["a", "red", "red wine"]
@@ -110,6 +111,7 @@ def refusals(llm):
         refusal("one state"),
         refusal(["a", None]),
         refusal(["a", "b" * 200]),
+        refusal(["a"], "score"),
         refusal(["a"], "choice"),
         refusal(["a"], method="text"),
     ]
@@ -117,7 +119,8 @@ def refusals(llm):
 
 def test_bad_input(tiny):
     starts = ["states must be a list", "states[1]: give a string", "states[1]: the prompt has"]
-    starts += ["questions['q']", "states[0]: the method text cannot work: --logprobs-mode"]
+    starts += ["questions['q']", "states[0]: the question 'q' has no options"]
+    starts += ["states[0]: the method text cannot work: --logprobs-mode"]
     for found, start in zip(run_engine(refusals, tiny("llama")), starts, strict=True):
         assert found.startswith(start)
 
@@ -130,13 +133,18 @@ def talk_beside_decisions(llm):
     """Step the engine by hand, so that a decision joins every batch of the neighbours."""
     from vllm import SamplingParams
 
-    from vllm_ext_ascend.decisions.reads import Read
+    from vllm_ext_ascend.decisions.engine_requests import EngineRequest
+
+    many = fitted_head(llm, "many")
 
     # Held to the prompt's tokens, a neighbour always has an n-gram to draft from.
     talk = {"temperature": 0, "max_tokens": 8, "allowed_token_ids": PROMPT[:3]}
     neighbours = {"plain": {}, "top": {"logprobs": 2}, "named": {"logprob_token_ids": [7, 8]}}
     engine, done = llm.llm_engine, {}
-    read, head = Read((5, 6), (), NAMED), Read(tuple(tokens("[S]")), (), (0, 1, 2), head="many")
+    read, head = (
+        EngineRequest((5, 6), (), NAMED),
+        EngineRequest(tuple(tokens("[S]")), (), (0, 1, 2), head=many.key),
+    )
     for names in (["plain"], list(neighbours)):
         for name in names:
             done.pop(name, None)
@@ -153,8 +161,8 @@ def talk_beside_decisions(llm):
                 )
     talks = {name: done.pop(name).outputs[0] for name in neighbours}
     drafts = sum(m.value for m in llm.get_metrics() if m.name == "vllm:spec_decode_num_drafts")
-    scores = [head.reading(done.pop(name)).following for name in list(done) if "head" in name]
-    return talks, [read.reading(output).following for output in done.values()], scores, drafts
+    scores = [head.logprobs(done.pop(name)).following for name in list(done) if "head" in name]
+    return talks, [read.logprobs(output).following for output in done.values()], scores, drafts
 
 
 @pytest.mark.parametrize(

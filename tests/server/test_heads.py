@@ -1,4 +1,4 @@
-"""Fitted heads beside the full one, on a real server."""
+"""Fitted heads beside the output layer, on a real server."""
 
 import shutil
 
@@ -6,7 +6,7 @@ import pytest
 import torch
 from pytest import approx
 
-from tests.server.expected import CLASSES, by_file, by_fitted_head, by_text, fit_endings, tokens
+from tests.server.expected import CLASSES, by_file, by_fitted_head, by_text, tokens
 from tests.support import models, oracle
 from tests.support.engine import EngineError, configured, in_process, run_engine
 from tests.support.heads import save_published_head
@@ -61,7 +61,7 @@ def test_the_same_server_writes_as_the_model_does(full, folder):
     assert written == oracle.next_logits(folder, starts).argmax(1).tolist()
 
 
-def test_a_head_that_knows_its_question_refuses_another(full):
+def test_a_head_that_knows_its_question_refuses_another(full, heads):
     def ask(instructions):
         body = {"state": "x", "questions": {"ending": choice(ENDINGS, instructions)}}
         return full(body, "/v1/systemone")
@@ -71,9 +71,9 @@ def test_a_head_that_knows_its_question_refuses_another(full):
     assert f"answers {QUESTION!r}, not 'Is it spam?'" in error_message(ask("Is it spam?"))
 
 
-def test_an_unknown_head(full, compact):
+def test_an_unknown_head(full, compact, heads):
     body = {"question": "S", "options": ENDINGS, "head": "endings"}
-    assert "has many, ending, topic" in error_message(full(body))
+    assert "has ending, many, topic" in error_message(full(body))
     assert 'the setting "heads"' in error_message(compact(body))
 
 
@@ -92,14 +92,15 @@ def decide(llm):
 
 
 @pytest.mark.parametrize("on", ["cpu", "310P"])
-def test_a_head_with_a_fingerprint_can_be_the_only_one(tiny, heads, on):
-    settings = {"ext_ascend": {"head": str(heads["ending"])}}
+def test_a_head_with_a_fingerprint_can_be_the_only_one(tiny, dense_head, on):
+    settings = {"ext_ascend": {"head": str(dense_head)}}
     answer = run_engine(decide, tiny("llama"), on=on, hf_overrides=settings)
-    expected = by_file(tiny("llama"), heads["ending"], tokens(f"{QUESTION} ab z"))
+    expected = by_file(tiny("llama"), dense_head, tokens(f"{QUESTION} ab z"))
     assert list(answer["probabilities"].values()) == approx(expected, abs=0.01)
 
 
-def test_another_fine_tune_is_refused(tiny, tmp_path):
+@pytest.mark.parametrize("more", [{}, {"weights": "int8"}], ids=["dense", "int8"])
+def test_another_fine_tune_is_refused(tiny, tmp_path, dense_head, more):
     def tune(stored):
         for name in [name for name in stored if "proj" in name]:
             stored[name] += 0.2 * stored[name].std() * torch.randn_like(stored[name])
@@ -107,9 +108,9 @@ def test_another_fine_tune_is_refused(tiny, tmp_path):
     torch.manual_seed(0)
     tuned = shutil.copytree(tiny("llama"), tmp_path / "tuned")
     models.edit_tensors(tuned, tune)
-    settings = {"ext_ascend": {"heads": {"q": str(fit_endings(tuned, tmp_path))}}}
-    with pytest.raises(EngineError, match="was fitted on another checkpoint"):
-        run_engine(decide, tiny("llama"), hf_overrides=settings)
+    settings = {"ext_ascend": {"heads": {"q": str(dense_head)}} | more}
+    with pytest.raises(EngineError, match=r"was fitted on another checkpoint.* --url"):
+        run_engine(decide, tuned, hf_overrides=settings)
 
 
 def configure(folder, heads):
@@ -119,5 +120,5 @@ def configure(folder, heads):
 
 def test_only_fitted_heads_go_beside(tiny, tmp_path):
     rows = save_published_head(tmp_path / "rows", torch.ones(2, 128), [8, 9])
-    with pytest.raises(EngineError, match=r"heads\.q names .* holds the model's own rows"):
+    with pytest.raises(EngineError, match=r"heads\.q: .* holds the model's own rows"):
         in_process(configure, tiny("llama"), {"q": rows})

@@ -4,7 +4,7 @@ import asyncio
 from types import SimpleNamespace
 from unittest import mock
 
-from vllm_ext_ascend.decisions.reads import Read
+from vllm_ext_ascend.decisions.engine_requests import EngineRequest
 from vllm_ext_ascend.decisions.serving import Decisions
 
 
@@ -13,7 +13,8 @@ class EngineDouble:
 
     def __init__(self):
         step = SimpleNamespace(max_num_seqs=8, max_num_batched_tokens=40)
-        self.vllm_config, self.model_config = SimpleNamespace(scheduler_config=step), None
+        self.vllm_config, self.model_config = mock.Mock(scheduler_config=step), None
+        self.vllm_config.model_config.served_model_name = "double"
         self.queue, self.seen = [], []
 
     async def generate(self, prompt, *_, **__):
@@ -26,11 +27,11 @@ class EngineDouble:
 
 def test_the_queue_is_bounded_in_requests_and_in_tokens():
     def steps():
-        long, cached = Read((0,) * 50), Read((0,) * 52, cached=(50,))
-        return len((yield [long, *[cached] * 1000, *[Read((0,) * 6)] * 1000]))
+        long, cached = EngineRequest((0,) * 50), EngineRequest((0,) * 52, cached=(50,))
+        return len((yield [long, *[cached] * 1000, *[EngineRequest((0,) * 6)] * 1000]))
 
     engine = EngineDouble()
-    assert asyncio.run(Decisions(engine, mock.Mock(), None)._run(steps())) == 2001
+    assert asyncio.run(Decisions(engine, mock.Mock(), None).run(steps())) == 2001
     assert {tuple(queue) for queue in engine.seen} == {
         (50,),
         (6,),

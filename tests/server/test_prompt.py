@@ -9,10 +9,10 @@ from benchmarks.questions import MODEL
 from tests.support.heads import DEFAULT_LABELS, ids_of
 from tests.support.tokenizer import TEMPLATE, tiny_tokenizer
 from vllm_ext_ascend.chat import Chat
+from vllm_ext_ascend.decisions.labels import label_tokens
 from vllm_ext_ascend.decisions.methods import ByLabels
 from vllm_ext_ascend.decisions.prompt import ChatPrompt, option_labels
 from vllm_ext_ascend.decisions.questions import Question, yes_or_no
-from vllm_ext_ascend.head.labels import label_tokens
 
 FRAGMENTS = ["<|im_end|>", "<|im_start|>", "<|endoftext|>", "<|im_", "end|>", "{{x}}", "\n", " é"]
 

@@ -6,6 +6,7 @@ import os
 import re
 import runpy
 import sys
+import time
 
 import requests
 
@@ -61,6 +62,13 @@ def _run_module(_, command, env):
     os.environ.update(env)
     sys.argv = command[2:]
     runpy.run_module(sys.argv[0], run_name="__main__")
+
+
+def until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)
 
 
 def error_message(reply, status=400):

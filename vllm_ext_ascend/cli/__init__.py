@@ -25,7 +25,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     arguments, others = parser.parse_known_args(argv)
     if "vllm_options" in arguments:
         # Before MODEL, the value of an option that is unknown here would be taken for it.
-        if others and argv.index(others[0]) < argv.index(arguments.model):
+        if others and arguments.model and argv.index(others[0]) < argv.index(arguments.model):
             parser.error(f"put MODEL before {others[0]}")
         arguments.vllm_options = others
     elif others:

@@ -7,15 +7,25 @@ from vllm_ext_ascend.cli._arguments import (
     Commands,
     add_columns,
     add_encoding,
-    add_model_and_output,
     question,
 )
+from vllm_ext_ascend.cli._labelled import add_model, opened
 from vllm_ext_ascend.errors import InputError
+
+_FITTING = ("question", "text-column", "label-column", "prompt", "url", "api-key", "chat-template")
 
 
 def add_to(commands: Commands) -> None:
-    parser = commands.add_parser("head", help=__doc__, description=__doc__)
-    add_model_and_output(parser, "FILE")
+    parser = commands.add_parser(
+        "head",
+        help=__doc__,
+        description=f"{__doc__} With --fit, other options, such as --dtype, go to vLLM.",
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "-o", "--output", metavar="FILE", type=Path, required=True, help="must not exist yet"
+    )
+    parser.add_argument("--revision", help="the hub branch, tag or commit to read")
     add_encoding(parser)
     rows = parser.add_mutually_exclusive_group()
     rows.add_argument(
@@ -37,9 +47,17 @@ def add_to(commands: Commands) -> None:
     )
     add_columns(fitting)
     fitting.add_argument(
-        "--prompt", help="what the model reads, with {text} and, if you like, {question} in it"
+        "--prompt",
+        help="what the model reads, with {text} and, if you like, {question} in it",
+        type=_words,
     )
+    add_model(parser, fitting)
     parser.set_defaults(run=run)
+
+
+def _words(prompt: str) -> str:
+    question(prompt)
+    return prompt
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -48,19 +66,22 @@ def run(arguments: argparse.Namespace) -> None:
     refuse_existing(arguments.output)
     if arguments.fit:
         _fit(arguments)
-    elif arguments.text_column or arguments.label_column or arguments.prompt or arguments.question:
+        return
+    given = [f"--{name}" for name in _FITTING if getattr(arguments, name.replace("-", "_"))]
+    if unused := given + arguments.vllm_options:
         raise InputError(
-            "--question, --text-column, --label-column and --prompt need --fit; add it"
+            f"{unused[0]} is not an option for the model's own rows; drop it or add --fit"
         )
-    else:
-        _copy_rows(arguments)
+    if arguments.model is None:
+        raise InputError("give MODEL, a folder or a hub name")
+    _copy_rows(arguments)
 
 
 def _copy_rows(arguments: argparse.Namespace) -> None:
+    from vllm_ext_ascend.decisions.labels import label_tokens, read_labels
     from vllm_ext_ascend.files.hub import load_tokenizer
     from vllm_ext_ascend.files.shards import Checkpoint
     from vllm_ext_ascend.head.file import write_head
-    from vllm_ext_ascend.head.labels import label_tokens, read_labels
     from vllm_ext_ascend.head.stored_rows import read_head_rows
 
     labels = arguments.labels
@@ -76,27 +97,21 @@ def _copy_rows(arguments: argparse.Namespace) -> None:
 
 
 def _fit(arguments: argparse.Namespace) -> None:
-    from vllm_ext_ascend.head.examples import read_examples
+    from vllm_ext_ascend.decisions.fitting.examples import read_examples
+    from vllm_ext_ascend.decisions.fitting.selection import fit_head
+    from vllm_ext_ascend.head.file import Wording
 
     if arguments.question is None and "{question}" in (arguments.prompt or ""):
         raise InputError("--prompt holds {question}; give it with --question")
+    if arguments.prompt is not None:
+        Wording(arguments.prompt)  # Which refuses a bad one before an engine starts.
     examples = read_examples(
         arguments.fit, arguments.text_column, arguments.label_column, arguments.encoding
     )
-
-    from vllm_ext_ascend.head.fitting import fit_head
-    from vllm_ext_ascend.head.quality import advice
-
+    if arguments.revision:
+        arguments.vllm_options += ["--revision", arguments.revision]
     asked = arguments.question, arguments.prompt
-    fitted = fit_head(arguments.model, arguments.revision, examples, arguments.output, *asked)
-    rows, found = fitted.classifier, fitted.quality
-    low, high = found.interval
-    print(
-        f"Wrote {arguments.output}: {len(fitted.classes)} classes, from {len(examples)} examples\n"
-        f"Prompt: {fitted.wording}\n"
-        f"Cross-validated, with regularisation {rows.shrinkage:g} and temperature "
-        f"{rows.temperature:.3g}:\n"
-        f"  accuracy {found.accuracy:.1%}, calibration error {found.calibration_error:.3f}\n"
-        f"  the accuracy's interval is {low:.1%} to {high:.1%}; chance is {found.chance:.1%}\n"
-        f"  {advice(found, len(examples))}"
-    )
+    with opened(arguments, examples, "".join(filter(None, asked))) as model:
+        fitted = fit_head(model, examples, *asked)
+    fitted.save(arguments.output)
+    print(fitted.report(arguments.output))

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 from vllm.sampling_params import MAX_LOGPROB_TOKEN_IDS
 
-from vllm_ext_ascend.decisions.reads import Read, Steps, Tokens
+from vllm_ext_ascend.decisions.engine_requests import EngineRequest, Steps, Tokens
 
 # Sharing fewer tokens saves less than the step that it adds.
 _WORTH_SHARING = 16
@@ -19,7 +19,7 @@ _WORTH_A_ROUND = 2 * _WORTH_SHARING
 class Continuation(NamedTuple):
     prompt: Tokens
     tokens: Tokens
-    head: str | None = None  # A head beside the output layer.
+    head: str | None = None  # The key of a fitted head beside the output layer.
 
 
 @dataclass
@@ -39,17 +39,17 @@ _Paths: TypeAlias = Iterator[tuple[Tokens, list[_Progress]]]
 
 
 @dataclass(frozen=True)
-class Reader:
-    """What an engine can do, and the reads that follow from that."""
+class RequestPlanner:
+    """What an engine can do, and the requests that follow from that."""
 
     block_size: int | None  # None without a prefix cache.
     blocks: int  # That the cache holds.
     resumes: bool  # A request can go on from the very token at which another ended.
     scores_paths: bool  # A request can score the tokens of its own prompt.
-    classes: Mapping[str | None, int]  # The size of each head that can be read whole.
+    classes: Mapping[str | None, int]  # The size of each fitted head, by its key.
 
-    def shared_start(self, prompts: Collection[Tokens]) -> Read | None:
-        """Return the read, if any, that puts what the prompts share into the cache.
+    def shared_start(self, prompts: Collection[Tokens]) -> EngineRequest | None:
+        """Return the request, if any, that puts what the prompts share into the cache.
 
         Requests that start together cannot share a recurrent state or an unfilled block, and
         vLLM 0.30 computes logits for every uncached token of one that scores a path.
@@ -60,12 +60,12 @@ class Reader:
         start = _common(prompts)[: min(map(len, prompts)) - 1]
         if self.resumes:
             worth = len(prompts) > 1 and len(start) >= _WORTH_SHARING
-            return Read(start, keeps=True) if worth else None
+            return EngineRequest(start, keeps=True) if worth else None
         whole = len(start) // self.block_size * self.block_size
-        return Read(min(prompts)[: whole + 1]) if whole else None
+        return EngineRequest(min(prompts)[: whole + 1]) if whole else None
 
     def log_probabilities(
-        self, continuations: Iterable[Continuation], starts: Mapping[Tokens, Read]
+        self, continuations: Iterable[Continuation], starts: Mapping[Tokens, EngineRequest]
     ) -> Steps[tuple[dict[Continuation, float], int]]:
         """Return each continuation's log-probability, and how many tokens the engine computed.
 
@@ -78,18 +78,18 @@ class Reader:
             waiting[continuation.prompt, continuation.head].append(each)
         computed = 0
         while asked := list(self._round(waiting, starts)):
-            readings = yield [read for read, _ in asked]
-            for (read, members), reading in zip(asked, readings, strict=True):
-                computed += reading.computed_tokens
-                end = len(read.path)
+            results = yield [request for request, _ in asked]
+            for (request, members), result in zip(asked, results, strict=True):
+                computed += result.computed_tokens
+                end = len(request.path)
                 for member in members:
-                    last = reading.following[member.tokens[end]]
-                    member.scores[end - len(reading.path) : end + 1] = [*reading.path, last]
+                    last = result.following[member.tokens[end]]
+                    member.scores[end - len(result.path) : end + 1] = [*result.path, last]
         return {c: sum(filter(None, each.scores)) for c, each in progress.items()}, computed
 
     def _round(
-        self, waiting: _Waiting, starts: Mapping[Tokens, Read]
-    ) -> Iterator[tuple[Read, list[_Progress]]]:
+        self, waiting: _Waiting, starts: Mapping[Tokens, EngineRequest]
+    ) -> Iterator[tuple[EngineRequest, list[_Progress]]]:
         """Finish some prompts before others begin, if they would evict each other's blocks."""
         room = self.blocks
         unfinished = {
@@ -98,16 +98,16 @@ class Reader:
         to_forks = sum(map(_shared_tokens, unfinished.values())) >= _WORTH_A_ROUND
         for (prompt, head), group in unfinished.items():
             if group:
-                yield from self._reads(
+                yield from self._requests(
                     prompt, head, self._paths(group, to_forks), starts.get(prompt)
                 )
                 room -= sum(len(each.tokens) > 1 for each in waiting[prompt, head])
                 if self.resumes and room <= 0:
                     return
 
-    def _reads(
-        self, prompt: Tokens, head: str | None, paths: _Paths, start: Read | None
-    ) -> Iterator[tuple[Read, list[_Progress]]]:
+    def _requests(
+        self, prompt: Tokens, head: str | None, paths: _Paths, start: EngineRequest | None
+    ) -> Iterator[tuple[EngineRequest, list[_Progress]]]:
         for path, members in paths:
             first = min(member.gap()[0] for member in members)
             known = first if self.scores_paths else len(path)
@@ -125,8 +125,8 @@ class Reader:
             size = whole or MAX_LOGPROB_TOKEN_IDS
             for place in range(0, len(tokens), size):
                 following = tuple(tokens[place : place + size])
-                read = Read(prompt, path, following, whole, known, head, cached, keeps)
-                yield read, [member for token in following for member in by_token[token]]
+                request = EngineRequest(prompt, path, following, whole, known, head, cached, keeps)
+                yield request, [member for token in following for member in by_token[token]]
 
     def _paths(self, group: list[_Progress], to_forks: bool) -> _Paths:
         """Yield each path to read next, with the continuations that go on from its end.

@@ -1,19 +1,22 @@
 """Decisions without a server."""
 
+import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 from tqdm import tqdm
+from vllm.inputs import tokens_input
 
 from vllm_ext_ascend.chat import Chat
 from vllm_ext_ascend.decisions import systemone
+from vllm_ext_ascend.decisions.engine_requests import Steps, T, WorkerCall, advance
 from vllm_ext_ascend.decisions.fields import Content
 from vllm_ext_ascend.decisions.questions import MethodName, Refusal
-from vllm_ext_ascend.decisions.reads import Steps, T
+from vllm_ext_ascend.decisions.reloads import cache_salt
 from vllm_ext_ascend.decisions.scorer import Plan, Scorer
+from vllm_ext_ascend.decisions.template import as_text
 from vllm_ext_ascend.errors import InputError
-from vllm_ext_ascend.head.frame import as_text
 from vllm_ext_ascend.plugin.features import DECISIONS
 
 # Enough to fill the engine's batches, and few enough for their states to stay in its cache.
@@ -44,6 +47,7 @@ class Decider:
         if isinstance(states, str | Mapping):
             raise InputError("states must be a list; put a single state in brackets")
         asked = _checked("questions", systemone.Questions, questions)
+        run(self._llm, self._scorer.methods.heads.refresh())
         ours, plans = systemone.named_questions(asked), []
         for index, state in enumerate(_checked("states", list[Content], list(states))):
             try:
@@ -51,25 +55,31 @@ class Decider:
             except Refusal as error:
                 raise InputError(f"states[{index}]: {error}") from None
         answers = []
+        # Nothing tells whether an adapter was replaced since the last call.
+        adapter = uuid.uuid4().hex if lora_request else ""
+        salt = cache_salt(self._llm.llm_engine.vllm_config, adapter=adapter)
         with tqdm(total=len(plans), desc="Deciding", unit="state", disable=not use_tqdm) as bar:
             for batch in _batches(plans):
-                scores = run(self._llm, self._scorer.score(batch, lora_request), lora_request)
+                scores = run(self._llm, self._scorer.score(batch, salt), lora_request, salt)
                 answers += [systemone.answers(asked, found) for found in scores.answers]
                 bar.update(len(batch))
         return answers
 
 
-def run(llm: Any, steps: Steps[T], lora: Any = None) -> T:
-    readings: Any = None
+def run(llm: Any, steps: Steps[T], lora: Any = None, salt: str | None = None) -> T:
+    salt = salt or cache_salt(llm.llm_engine.vllm_config)
+    results: Any = None
     while True:
-        try:
-            reads = steps.send(readings)
-        except StopIteration as done:
-            return done.value
-        prompts = [{"prompt_token_ids": read.token_ids} for read in reads]
-        params = [read.params() for read in reads]
+        done, step = advance(steps, results)
+        if done:
+            return step
+        if isinstance(step, WorkerCall):
+            results = llm.collective_rpc(step.method, args=step.args)
+            continue
+        prompts = [tokens_input(request.token_ids, cache_salt=salt) for request in step]
+        params = [request.params() for request in step]
         outputs = llm.generate(prompts, params, lora_request=lora, use_tqdm=False)
-        readings = [read.reading(output) for read, output in zip(reads, outputs, strict=True)]
+        results = [request.logprobs(output) for request, output in zip(step, outputs, strict=True)]
 
 
 def _checked(name: str, kind: Any, value: Any) -> Any:

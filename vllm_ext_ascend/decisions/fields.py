@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from vllm_ext_ascend.decisions.questions import MAX_OPTIONS, MAX_TOTAL_OPTIONS
-from vllm_ext_ascend.head.frame import as_text
+from vllm_ext_ascend.decisions.template import as_text
 
 _MAX_FIELDS = 16
 

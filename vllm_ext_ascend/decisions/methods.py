@@ -1,21 +1,30 @@
 """The ways to ask a model. Each makes an option's score a weighted sum of log-probabilities."""
 
+import math
+import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
 
+from vllm.exceptions import GenerationError
+
 from vllm_ext_ascend.chat import Chat
 from vllm_ext_ascend.decisions import prompt
 from vllm_ext_ascend.decisions.continuations import Continuation
-from vllm_ext_ascend.decisions.questions import MAX_OPTIONS, Question, Refusal
+from vllm_ext_ascend.decisions.labels import folded, starts_a_word, tokens_after
+from vllm_ext_ascend.decisions.questions import (
+    MAX_OPTIONS,
+    NO_STATE,
+    SYNONYMS,
+    Answer,
+    Question,
+    Refusal,
+    likeliest,
+)
+from vllm_ext_ascend.decisions.template import control_tokens
+from vllm_ext_ascend.decisions.wording import BEFORE_ANSWER, FittedPrompt, asks
 from vllm_ext_ascend.files.tokens import spell_out
 from vllm_ext_ascend.head.file import HeadFile
-from vllm_ext_ascend.head.frame import control_tokens
-from vllm_ext_ascend.head.labels import folded, starts_a_word, tokens_after
-from vllm_ext_ascend.head.wording import BEFORE_ANSWER, FittedPrompt
-
-_NO_STATE = "N/A"
-SYNONYMS = (("yes", "true", "1"), ("no", "false", "0"))
 
 
 class Term(NamedTuple):
@@ -33,6 +42,9 @@ class Method(ABC):
     @abstractmethod
     def terms(self, state: str, question: Question) -> Iterator[Term]:
         """Yield the terms of every option's score, or refuse the question."""
+
+    def answer(self, question: Question, scores: Sequence[float]) -> Answer:
+        return Answer(self.name, question.names, _softmax(scores))
 
 
 class ByLabels(Method):
@@ -53,7 +65,7 @@ class ByLabels(Method):
         if count > len(self.labels):
             raise Refusal(
                 f"options must hold 2 to {len(self.labels)} entries, one for each label that this "
-                f"model has, not {count}; for more, score by text on a full head, or fit a head",
+                f"model has, not {count}; for more, use text with no compact head, or fit a head",
                 "options",
             )
         asked, orders = prompt.paragraphs(state, question.wording), self._orders(question)
@@ -93,7 +105,7 @@ class ByText(Method):
             state, instructions = instructions, ""
         asked, blank = (
             tuple(self._prompt.encode(prompt.paragraphs(text, instructions)))
-            for text in (state, _NO_STATE)
+            for text in (state, NO_STATE)
         )
         for option, text in enumerate(question.texts):
             ids = tokens_after(self._tokenizer, BEFORE_ANSWER, f" {text.strip()}")
@@ -109,34 +121,62 @@ class ByFittedHead(Method):
 
     name = "head"
 
-    def __init__(self, tokenizer: Any, path: str, file: HeadFile, beside: str | None) -> None:
-        """`beside` is the head's name, or None if it has taken the output layer's place."""
+    def __init__(
+        self, tokenizer: Any, path: str, file: HeadFile, digest: str, title: str | None
+    ) -> None:
+        """`title` is what requests call it, or None if it has taken the output layer's place."""
         assert file.classes and file.wording
-        self.path, self.fingerprint, self._beside = path, file.fingerprint, beside
-        self._wording, self._prompt = file.wording, FittedPrompt(tokenizer, file.wording)
-        tokens = file.token_ids if beside is None else range(len(file.classes))
+        self.path, self.digest, self.title = path, digest, title
+        self.fingerprint, self.threshold = file.fingerprint, file.threshold
+        self.checked_on: str | None = None  # The version of the weights that it last fitted.
+        self.key = None if title is None else uuid.uuid4().hex  # What workers call it.
+        self.wording, self._prompt = file.wording, FittedPrompt(tokenizer, file.wording)
+        tokens = file.token_ids if title is None else range(len(file.classes))
         self.classes = classes = dict(zip(file.classes, tokens, strict=True))
         self.most_options = max(MAX_OPTIONS, len(classes))
-        self._folded = {folded(name): token for name, token in classes.items()}
+        self._folded = {folded(name): name for name in classes}
         for names in SYNONYMS:
             for name in names[1:]:
                 if name in self._folded and len(classes) == 2:
                     self._folded.setdefault(names[0], self._folded[name])
 
     def terms(self, state: str, question: Question) -> Iterator[Term]:
-        if not self._wording.asks(question.instructions):
+        if not asks(self.wording, question.instructions):
             raise Refusal(
-                f"the fitted head answers {self._wording.question!r}, not "
+                f"the fitted head answers {self.wording.question!r}, not "
                 f"{question.instructions[:200]!r}; ask that, or leave the instructions empty",
                 "instructions",
             )
         ids = tuple(self._prompt.encode(state))
-        for option, name in enumerate(question.names):
-            token = self.classes.get(name, self._folded.get(folded(name)))
-            if token is None:
-                raise Refusal(
-                    f"the fitted head does not know the option {name[:80]!r}; "
-                    f"choose among its own: {', '.join(self.classes)}",
-                    "options",
-                )
-            yield Term(option, 1.0, Continuation(ids, (token,), self._beside))
+        tokens = [self.classes[self._class_of(name)] for name in question.names]
+        if self.threshold is not None:  # It holds for a probability among all the classes.
+            tokens += sorted({*self.classes.values()} - {*tokens})
+        for option, token in enumerate(tokens):
+            yield Term(option, 1.0, Continuation(ids, (token,), self.key))
+
+    def answer(self, question: Question, scores: Sequence[float]) -> Answer:
+        offered, clears = len(question.names), None
+        if self.threshold is not None:
+            clears = max(_softmax(scores)[:offered]) >= self.threshold
+        probabilities = _softmax(scores[:offered])
+        chosen = self._class_of(question.names[likeliest(question.names, probabilities)])
+        about = self.title, self.digest, chosen, clears
+        return Answer(self.name, question.names, probabilities, *about)
+
+    def _class_of(self, option: str) -> str:
+        name = option if option in self.classes else self._folded.get(folded(option))
+        if name is None:
+            raise Refusal(
+                f"the fitted head does not know the option {option[:80]!r}; "
+                f"choose among its own: {', '.join(self.classes)}",
+                "options",
+            )
+        return name
+
+
+def _softmax(scores: Sequence[float]) -> list[float]:
+    if any(map(math.isnan, scores)) or not math.isfinite(top := max(scores)):
+        raise GenerationError("the model's logits are not finite; try a wider --dtype")
+    weights = [math.exp(score - top) for score in scores]
+    total = math.fsum(weights)
+    return [weight / total for weight in weights]

@@ -7,9 +7,16 @@ from pydantic import BaseModel, Field, StrictBool, model_validator
 
 from vllm_ext_ascend.decisions import questions
 from vllm_ext_ascend.decisions.fields import FEW_OPTIONS, Salt, Strict, String, at_most
-from vllm_ext_ascend.decisions.questions import MAX_LEVELS, MAX_QUESTIONS, MethodName, Question
+from vllm_ext_ascend.decisions.questions import (
+    MAX_LEVELS,
+    MAX_QUESTIONS,
+    Answer,
+    MethodName,
+    Question,
+    Refusal,
+)
 from vllm_ext_ascend.decisions.serving import Decisions
-from vllm_ext_ascend.head.frame import as_text
+from vllm_ext_ascend.decisions.template import as_text
 
 _SOME = Field(min_length=2, fail_fast=True)
 _PARTS = (Field(fail_fast=True), at_most(4096, "parts"))
@@ -31,7 +38,7 @@ class InputMessage(Strict):
 
 
 class Named(Strict):
-    instructions: String
+    instructions: String = ""  # Only a question that names a fitted head may leave them out.
     name: String | None = None
 
 
@@ -41,8 +48,8 @@ class PredicateQuestion(Named):
     def question(self) -> Question:
         return questions.yes_or_no(self.instructions)
 
-    def answer(self, probabilities: list[float]) -> dict[str, Any]:
-        return {"probability": probabilities[0]}
+    def answer(self, found: Answer) -> dict[str, Any]:
+        return {"probability": found.probabilities[0]}
 
 
 class ChoiceValue(Strict):
@@ -52,20 +59,24 @@ class ChoiceValue(Strict):
 
 class ChoiceQuestion(Named):
     type: Literal["choice"]
-    choices: Annotated[list[ChoiceValue], _SOME, FEW_OPTIONS]
+    # Without them, the classes of the fitted head that has the question's name.
+    choices: Annotated[list[ChoiceValue], _SOME, FEW_OPTIONS] | None = None
 
     @model_validator(mode="after")
     def _distinct(self) -> "ChoiceQuestion":
-        if len({choice.value for choice in self.choices}) < len(self.choices):
+        if self.choices and len({choice.value for choice in self.choices}) < len(self.choices):
             raise ValueError("the choices' values must be distinct")
         return self
 
     def question(self) -> Question:
-        options = [(as_text(choice.value), choice.description or "") for choice in self.choices]
+        options = [
+            (as_text(choice.value), choice.description or "") for choice in self.choices or ()
+        ]
         return questions.choice(self.instructions, options, ordered=False)
 
-    def answer(self, probabilities: list[float]) -> dict[str, Any]:
-        values = [choice.value for choice in self.choices]
+    def answer(self, found: Answer) -> dict[str, Any]:
+        values = [choice.value for choice in self.choices or ()] or found.names
+        probabilities = found.probabilities
         pairs = zip(values, probabilities, strict=True)
         return {
             "choice": values[questions.likeliest(list(map(repr, values)), probabilities)],
@@ -87,7 +98,8 @@ class ScoreQuestion(Named):
         levels = [(level.label, level.description or "") for level in self.levels]
         return questions.choice(self.instructions, levels, ordered=True)
 
-    def answer(self, probabilities: list[float]) -> dict[str, Any]:
+    def answer(self, found: Answer) -> dict[str, Any]:
+        probabilities = found.probabilities
         return {
             "score": questions.mean_level(probabilities),
             "probabilities": [
@@ -124,6 +136,10 @@ class DecisionsResponse(BaseModel):
 
 async def answer(request: DecisionsRequest, decisions: Decisions) -> DecisionsResponse:
     given, asked = request.input, request.questions
+    for question in asked:
+        given_none = "instructions" not in question.model_fields_set
+        if given_none and not decisions.scorer.methods.heads.find(question.name or ""):
+            raise Refusal("give each question instructions, or a fitted head's name", "questions")
     decided = await decisions.decide(
         given if isinstance(given, str) else "\n\n".join(message.text() for message in given),
         [replace(question.question(), name=question.name) for question in asked],
@@ -134,8 +150,8 @@ async def answer(request: DecisionsRequest, decisions: Decisions) -> DecisionsRe
     return DecisionsResponse(
         model=decided.model,
         answers=[
-            {"type": each.type, "name": each.name, **each.answer(probabilities), "method": method}
-            for each, (method, probabilities) in zip(asked, decided.answers, strict=True)
+            {"type": each.type, "name": each.name, **each.answer(found), **found.source()}
+            for each, found in zip(asked, decided.answers, strict=True)
         ],
         usage={
             "input_tokens": decided.input_tokens,

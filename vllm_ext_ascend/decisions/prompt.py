@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from vllm_ext_ascend.chat import Chat
+from vllm_ext_ascend.decisions.labels import DEFAULT_LABELS, OPTION_LABELS, single_tokens
 from vllm_ext_ascend.decisions.questions import MAX_OPTIONS
-from vllm_ext_ascend.head.frame import Frame
-from vllm_ext_ascend.head.labels import DEFAULT_LABELS, OPTION_LABELS, single_tokens
+from vllm_ext_ascend.decisions.template import PromptTemplate
 
 # The reply is begun for the model, so that what is scored comes naturally next.
 BEFORE_LABEL = "The correct answer is ("
@@ -46,7 +46,7 @@ def user_text(question: str, options: Sequence[str], labels: Sequence[str]) -> s
     return "\n".join([question, "", *lines])
 
 
-class ChatPrompt(Frame):
+class ChatPrompt(PromptTemplate):
     """One user turn and a begun reply. The chat is written once, without the user's text."""
 
     def __init__(self, chat: Chat, reply: str = BEFORE_LABEL) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from vllm_ext_ascend.errors import InputError
 
@@ -12,6 +12,9 @@ MAX_LEVELS = 10
 # Over all the questions about one state.
 MAX_TOTAL_OPTIONS = 4096
 MAX_TOTAL_TOKENS = 2**21
+
+NO_STATE = "N/A"  # Stands for the state in a prior.
+SYNONYMS = (("yes", "true", "1"), ("no", "false", "0"))
 
 MethodName = Literal["labels", "text"]
 
@@ -27,7 +30,7 @@ class Refusal(InputError):
 @dataclass(frozen=True)
 class Question:
     instructions: str
-    names: Sequence[str]  # What a fitted head knows the options by.
+    names: Sequence[str]  # What a fitted head knows the options by. None at all means its classes.
     texts: Sequence[str]  # What a language model reads.
     # For labels: whether to list the options as given, not sorted, and in how many rotations.
     ordered: bool = True
@@ -42,7 +45,21 @@ class Question:
 
 class Answer(NamedTuple):
     method: str
+    names: Sequence[str]
     probabilities: list[float]  # By option.
+    head: str | None = None
+    head_hash: str | None = None
+    chosen_class: str | None = None  # As the head's file spells it.
+    clears_threshold: bool | None = None
+
+    def source(self) -> dict[str, Any]:
+        """Return the fields that every route adds to its answer."""
+        fields: dict[str, Any] = {"method": self.method}
+        if self.head_hash is not None:
+            fields |= {"head": self.head, "head_hash": self.head_hash}
+        if self.clears_threshold is not None:
+            fields["clears_threshold"] = self.clears_threshold
+        return fields
 
 
 def choice(instructions: str, options: Sequence[tuple[str, str]], ordered: bool) -> Question:
@@ -56,6 +73,14 @@ def choice(instructions: str, options: Sequence[tuple[str, str]], ordered: bool)
 def yes_or_no(instructions: str, yes: str = "", no: str = "") -> Question:
     notes = [yes and f"Yes means: {yes}", no and f"No means: {no}"]
     return Question(instructions, ["yes", "no"], ["Yes", "No"], ordered=False, notes=notes)
+
+
+def for_classes(instructions: str, classes: list[str]) -> tuple[Question, list[str]]:
+    """Return the question as `/v1/systemone` would ask it, and the class of each option."""
+    yes, no = ([name for name in classes if name.casefold() in words] for words in SYNONYMS)
+    if len(classes) == 2 and yes and no:
+        return yes_or_no(instructions), yes + no
+    return choice(instructions, [(name, "") for name in classes], ordered=False), classes
 
 
 def likeliest(names: Sequence[str], probabilities: Sequence[float]) -> int:

@@ -25,7 +25,7 @@ from vllm.exceptions import VLLMValidationError
 from vllm_ext_ascend.chat import Chat
 from vllm_ext_ascend.decisions import choice, openai, systemone
 from vllm_ext_ascend.decisions.bodies import read_body, with_body
-from vllm_ext_ascend.decisions.questions import Refusal
+from vllm_ext_ascend.decisions.fitting import service, wire
 from vllm_ext_ascend.decisions.scorer import Scorer
 from vllm_ext_ascend.decisions.serving import Decisions
 from vllm_ext_ascend.decisions.stock import body_for_stock
@@ -50,8 +50,9 @@ class DecisionRoute(APIRoute):
                 body = await read_body(request, model.max_model_len)
             except ClientDisconnect:
                 return Response(status_code=_CLIENT_CLOSED_REQUEST)
-            heads = spec.beside(model) or ()
-            passed = not spec.resolved(model) and body_for_stock(state, self.path, body, heads)
+            decisions = state.ext_ascend_decisions
+            find = decisions.scorer.methods.heads.find if isinstance(decisions, Decisions) else None
+            passed = not spec.resolved(model) and body_for_stock(state, self.path, body, find)
             if passed:
                 handler, body = state.ext_ascend_replaced[self.path], passed
             try:
@@ -73,12 +74,13 @@ def _add_route(path: str, answer: Callable[..., Any], request_type: Any, reply_t
     @load_aware_call
     async def respond(request: Any, raw_request: Request) -> Response:
         try:
-            return JSONResponse((await answer(request, Decisions.of(raw_request))).model_dump())
-        except Refusal as error:
-            raise VLLMValidationError(str(error), parameter=error.parameter) from error
+            reply = await answer(request, Decisions.of(raw_request))
+            return JSONResponse(reply.model_dump(exclude_unset=True))
+        except InputError as error:
+            parameter = getattr(error, "parameter", None)
+            raise VLLMValidationError(str(error), parameter=parameter) from error
 
     async def decide(request: request_type, raw_request: Request) -> Response:
-        """Return the model's probability for each option."""
         # vLLM's wrapper gives None for a client that has hung up.
         return await respond(request, raw_request) or Response(status_code=_CLIENT_CLOSED_REQUEST)
 
@@ -86,6 +88,7 @@ def _add_route(path: str, answer: Callable[..., Any], request_type: Any, reply_t
         path,
         decide,
         methods=["POST"],
+        description=answer.__doc__ or "Return the model's probability for each option.",
         dependencies=[Depends(validate_json_request)],
         response_model=reply_type,
         responses={status: {"model": ErrorResponse} for status in (400, 404, 413)},
@@ -98,6 +101,28 @@ _add_route(
     "/v1/systemone", systemone.answer, systemone.SystemOneRequest, systemone.SystemOneResponse
 )
 _add_route("/v1/decisions", openai.answer, openai.DecisionsRequest, openai.DecisionsResponse)
+_add_route(wire.SETUP, service.serve_setup, wire.SetupRequest, wire.Setup)
+_add_route(wire.STATE, service.serve_state, wire.StateRequest, wire.State)
+
+
+@router.get("/v1/heads")
+async def list_heads(raw_request: Request) -> Response:
+    """The fitted heads that are served, and the files that were refused."""
+    heads = Decisions.of(raw_request).scorer.methods.heads
+    served = [*filter(None, [heads.compact]), *(head for _, head in sorted(heads.served.items()))]
+    listed = [
+        {
+            "name": head.title,
+            "question": head.wording.question,
+            "classes": list(head.classes),
+            "threshold": head.threshold,
+            "hash": head.digest,
+        }
+        for head in served
+    ]
+    # Escaped to ASCII, since a file's name need not be valid UTF-8.
+    reply = json.dumps({"object": "list", "data": listed, "refused": heads.refused})
+    return Response(reply, media_type="application/json")
 
 
 @router.get("/v1/models")
@@ -155,4 +180,3 @@ class ChoicePlugin:
         decisions = Decisions(engine_client, state.openai_serving_models, scorer)
         await decisions.start()
         state.ext_ascend_decisions = decisions
-        logger.info("Decisions are warmed up; the default method is %s", scorer.methods.default)

@@ -1,7 +1,6 @@
 """The one scorer behind every route and `Decider`. Its caller runs the engine."""
 
 import hashlib
-import math
 import uuid
 from array import array
 from collections import defaultdict
@@ -11,13 +10,13 @@ from typing import Any, NamedTuple
 
 from cachetools import LRUCache
 from vllm.config import VllmConfig
-from vllm.exceptions import GenerationError
 from vllm.sampling_params import MAX_LOGPROB_TOKEN_IDS
 
 from vllm_ext_ascend.chat import Chat
 from vllm_ext_ascend.decisions import tails
 from vllm_ext_ascend.decisions.catalog import Catalog
-from vllm_ext_ascend.decisions.continuations import Continuation, Reader
+from vllm_ext_ascend.decisions.continuations import Continuation, RequestPlanner
+from vllm_ext_ascend.decisions.engine_requests import EngineRequest, Steps, Tokens, resumes_soundly
 from vllm_ext_ascend.decisions.methods import ByFittedHead, Method, Term
 from vllm_ext_ascend.decisions.questions import (
     MAX_TOTAL_OPTIONS,
@@ -26,8 +25,6 @@ from vllm_ext_ascend.decisions.questions import (
     Question,
     Refusal,
 )
-from vllm_ext_ascend.decisions.reads import Read, Steps, Tokens, resumes_soundly
-from vllm_ext_ascend.decisions.reloads import weights_version
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.head import spec
 from vllm_ext_ascend.logs import logger
@@ -38,6 +35,7 @@ _PROBE_TOKENS = 12  # Fewer than a block holds.
 
 class Planned(NamedTuple):
     method: Method
+    question: Question
     terms: list[Term]
 
 
@@ -53,28 +51,26 @@ class Scores:
 
 class Scorer:
     def __init__(self, config: VllmConfig, chat: Chat) -> None:
-        self.methods = Catalog(config, chat)
+        self.methods, self.config, self.chat = Catalog(config, chat), config, chat
         self._tokenizer, self._room = chat.tokenizer, config.model_config.max_model_len - 1
-        self._config = config
         self._priors: LRUCache = LRUCache(_KEPT_PRIORS)
-        self._checked: dict[Method, object] = {}  # The weights that each fitted head last fitted.
         compact, cache = spec.resolved(config.model_config), config.cache_config
         rows = compact["token_ids"] if compact else range(config.model_config.get_vocab_size())
         self._probed = tuple(rows[:: 1 + len(rows) // MAX_LOGPROB_TOKEN_IDS])
-        self._reader = Reader(
+        self._planner = RequestPlanner(
             block_size=cache.block_size if cache.enable_prefix_caching else None,
             blocks=cache.num_gpu_blocks or 1,
             resumes=tails.available(config),
             # With room for an adapter on the head, vLLM's prompt logprobs take other rows'
             # adapters, and on a CPU stop the engine.
             scores_paths=not spec.lora_adapts_head(config),
-            classes={name: len(head.classes) for name, head in self.methods.heads.items()},
+            classes=self.methods.heads.sizes,
         )
 
     def start(self) -> Steps[None]:
-        """Check the fitted heads, and the engine's copying of blocks."""
-        yield from self._check_heads(self.methods.heads.values())
-        if not self._reader.resumes:
+        """Load the fitted heads, and check the engine's copying of blocks."""
+        yield from self.methods.heads.start()
+        if not self._planner.resumes:
             return
         # New each time, so that no block holds it by chance.
         text = self._tokenizer.encode(f"{uuid.uuid4()} is", add_special_tokens=False)
@@ -83,84 +79,83 @@ class Scorer:
             logger.warning(
                 "This engine does not copy cache blocks; decisions share whole ones only"
             )
-            self._reader = replace(self._reader, resumes=False)
+            self._planner = replace(self._planner, resumes=False)
 
-    def _check_heads(self, methods: Iterable[Method]) -> Steps[None]:
-        version = weights_version(self._config)
-        heads = dict.fromkeys(each for each in methods if isinstance(each, ByFittedHead))
-        unchecked = [head for head in heads if self._checked.get(head) is not version]
-        yield from self.methods.check_heads(unchecked)
-        self._checked.update(dict.fromkeys(unchecked, version))
+    def warm_up(self) -> Steps[None]:
+        """Have vLLM compile what logprobs need, for one row and for more, on a few tokens."""
+        prompt, following = self._probed[:1], self._probed[:2]
+        yield [EngineRequest(prompt, (), following)]
+        paths = "text" in self.methods.general and self._planner.scores_paths
+        path = (prompt * 2)[: self._room - 1] if paths else ()
+        yield [EngineRequest(prompt, path, following)] * 4
 
     def plan(
         self, state: str, questions: Sequence[Question], method: str | None = None, lora: Any = None
     ) -> Plan:
         """Tokenize, and refuse what passes a limit as early as that shows."""
-        plan = [Planned(self.methods.choose(q.name, method, lora), []) for q in questions]
-        self._check_sizes(state, questions, plan)
+        # Once for each name, since a fitted head can be replaced at any moment.
+        by_name = {q.name: self.methods.choose(q.name, method, lora) for q in questions}
+        plan = [Planned(by_name[q.name], _with_options(q, by_name[q.name]), []) for q in questions]
+        self._check_sizes(state, plan)
         total = 0
-        for question, (chosen, terms) in zip(questions, plan, strict=True):
-            reads = set()
+        for chosen, question, terms in plan:
+            counted = set()
             for term in chosen.terms(state, question):
                 terms.append(term)
                 prompt, tokens, _ = term.continuation
                 if not prompt or not tokens:
                     raise Refusal("the state or an option has no tokens; give it some text")
                 # Options that differ only in their last token share a request.
-                if (id(prompt), tokens[:-1]) not in reads:
-                    reads.add((id(prompt), tokens[:-1]))
-                    requests = 1 if self._reader.scores_paths else len(tokens)
-                    total += requests * self._fitting(len(prompt) + len(tokens) - 1)
+                if (id(prompt), tokens[:-1]) not in counted:
+                    counted.add((id(prompt), tokens[:-1]))
+                    requests = 1 if self._planner.scores_paths else len(tokens)
+                    total += requests * self.within_context(len(prompt) + len(tokens) - 1)
                     _check_total(total)
         return plan
 
     def crowds_the_cache(self, plan: Plan) -> bool:
         """Whether a few such plans at once would evict the blocks that each goes on from."""
         paths = sum(len(term.continuation.tokens) > 1 for each in plan for term in each.terms)
-        return self._reader.resumes and paths > self._reader.blocks // 4
+        return self._planner.resumes and paths > self._planner.blocks // 4
 
-    def score(
-        self, plans: Sequence[Plan], lora: Any = None, salt: str | None = None
-    ) -> Steps[Scores]:
+    def score(self, plans: Sequence[Plan], salt: str | None = None) -> Steps[Scores]:
+        """`salt` is the requests' `cache_salt`, which stands for the weights and the adapter."""
+        methods = {question.method for plan in plans for question in plan}
         try:
-            yield from self._check_heads(question.method for plan in plans for question in plan)
+            yield from self.methods.heads.check(m for m in methods if isinstance(m, ByFittedHead))
         except InputError as error:
             raise Refusal(f"since the weights were reloaded, {error}") from error
         terms = [term for plan in plans for question in plan for term in question.terms]
-        # An entry holds its adapter, so no other adapter can take the same id. One that is read
-        # again for each request may have changed.
-        reread = getattr(lora, "load_inplace", False)
-        source = object() if reread else weights_version(self._config), id(lora), salt
-        keys = {t.continuation: (_digest(t.continuation), source) for t in terms if t.prior}
-        known = {c: self._priors[key][0] for c, key in keys.items() if key in self._priors}
+        keys = {t.continuation: (_digest(t.continuation), salt) for t in terms if t.prior}
+        known = {c: self._priors[key] for c, key in keys.items() if key in self._priors}
         computed = 0
-        if starts := {prompt: read for plan in plans for prompt, read in self._starts(plan)}:
-            readings = yield list(dict.fromkeys(starts.values()))
-            computed = sum(reading.computed_tokens for reading in readings)
+        if starts := {prompt: request for plan in plans for prompt, request in self._starts(plan)}:
+            results = yield list(dict.fromkeys(starts.values()))
+            computed = sum(result.computed_tokens for result in results)
         needed = [term.continuation for term in terms if term.continuation not in known]
-        found, more = yield from self._reader.log_probabilities(needed, starts)
+        found, more = yield from self._planner.log_probabilities(needed, starts)
         known |= found
-        answers = [[Answer(q.method.name, _softmax(q.terms, known)) for q in p] for p in plans]
-        self._priors.update({key: (known[c], lora) for c, key in keys.items()})
+        answers = [[q.method.answer(q.question, _scores(q.terms, known)) for q in p] for p in plans]
+        self._priors.update({key: known[c] for c, key in keys.items()})
         tokens = sum(_input_tokens(question.terms) for plan in plans for question in plan)
         return Scores(answers, tokens, max(0, tokens - computed - more))
 
-    def _starts(self, plan: Plan) -> Iterator[tuple[Tokens, Read]]:
+    def _starts(self, plan: Plan) -> Iterator[tuple[Tokens, EngineRequest]]:
         # A fitted head's prompt may have nothing in common with a chat's.
         alike: defaultdict[tuple[str, Tokens], list[Continuation]] = defaultdict(list)
-        for method, terms in plan:
+        for method, _, terms in plan:
             for term in terms:
                 if not term.prior:
                     alike[method.name, term.continuation.prompt[:2]].append(term.continuation)
         for asked in alike.values():
             prompts = {continuation.prompt for continuation in asked}
             alone = len(prompts) == 1 and all(len(each.tokens) == 1 for each in asked)
-            if not alone and (read := self._reader.shared_start(prompts)):
-                yield from ((prompt, read) for prompt in prompts)
+            if not alone and (request := self._planner.shared_start(prompts)):
+                yield from ((prompt, request) for prompt in prompts)
 
-    def _check_sizes(self, state: str, questions: Sequence[Question], plan: Plan) -> None:
-        counts = [len(question.names) for question in questions]
-        for count, (method, _) in zip(counts, plan, strict=True):
+    def _check_sizes(self, state: str, plan: Plan) -> None:
+        counts = [len(each.question.names) for each in plan]
+        for count, (method, *_) in zip(counts, plan, strict=True):
             if count > (most := method.most_options):
                 raise Refusal(f"a question takes at most {most} options, not {count}", "options")
         if sum(counts) > MAX_TOTAL_OPTIONS:
@@ -169,17 +164,29 @@ class Scorer:
                 f"{MAX_TOTAL_OPTIONS}; ask them in several requests",
                 "questions",
             )
-        if len(questions) * len(state) > MAX_TOTAL_TOKENS:
+        if len(plan) * len(state) > MAX_TOTAL_TOKENS:
             tokens = self._tokenizer.encode(state, add_special_tokens=False)
-            _check_total(len(questions) * self._fitting(len(tokens)))
+            _check_total(len(plan) * self.within_context(len(tokens)))
 
-    def _fitting(self, tokens: int) -> int:
+    def within_context(self, tokens: int) -> int:
         if tokens > self._room:
             raise Refusal(
                 f"the prompt has {tokens} tokens, but the context leaves room for {self._room}; "
                 "shorten it or raise --max-model-len"
             )
         return tokens
+
+
+def _with_options(question: Question, method: Method) -> Question:
+    if question.names:
+        return question
+    if not isinstance(method, ByFittedHead):
+        raise Refusal(
+            f"the question {(question.name or '')[:80]!r} has no options, and no fitted head has "
+            "that name; give its options, or a name that GET /v1/heads lists",
+            "questions",
+        )
+    return replace(question, names=list(method.classes), texts=list(method.classes))
 
 
 def _check_total(tokens: int) -> None:
@@ -202,12 +209,8 @@ def _input_tokens(terms: Iterable[Term]) -> int:
     return sum(prompts.values()) + sum(len(each.tokens) - 1 for each in asked)
 
 
-def _softmax(terms: Sequence[Term], known: dict[Continuation, float]) -> list[float]:
+def _scores(terms: Sequence[Term], known: dict[Continuation, float]) -> list[float]:
     scores = [0.0] * (1 + max(term.option for term in terms))
     for term in terms:
         scores[term.option] += term.weight * known[term.continuation]
-    if any(map(math.isnan, scores)) or not math.isfinite(top := max(scores)):
-        raise GenerationError("the model's logits are not finite; try a wider --dtype")
-    weights = [math.exp(score - top) for score in scores]
-    total = math.fsum(weights)
-    return [weight / total for weight in weights]
+    return scores

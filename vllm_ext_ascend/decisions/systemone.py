@@ -15,12 +15,12 @@ from vllm_ext_ascend.decisions.questions import (
     MethodName,
     Question,
 )
-from vllm_ext_ascend.head.frame import as_text
+from vllm_ext_ascend.decisions.template import as_text
 
 if TYPE_CHECKING:
     from vllm_ext_ascend.decisions.serving import Decisions
 
-_MEDIA = ("assets", "images", "audio", "videos")
+MEDIA = ("assets", "images", "audio", "videos")
 
 
 def _text(content: Any) -> str:
@@ -41,21 +41,25 @@ class Noul(Strict):
         means = self.criteria or NoulCriteria()
         return questions.yes_or_no(*map(_text, (self.instructions, means.true, means.false)))
 
-    def answer(self, probabilities: list[float]) -> dict[str, Any]:
-        return {"type": "noul", "noul": probabilities[0]}
+    def answer(self, found: Answer) -> dict[str, Any]:
+        return {"type": "noul", "noul": found.probabilities[0]}
 
 
 class Choice(Strict):
     type: Literal["choice"]
     instructions: Content | None = None
-    criteria: Annotated[dict[String, Content | None], Field(min_length=1), FEW_OPTIONS]
+    # Without them, the classes of the fitted head that has the question's ID.
+    criteria: Annotated[dict[String, Content | None], Field(min_length=1), FEW_OPTIONS] | None = (
+        None
+    )
 
     def question(self) -> Question:
-        options = [(name, _text(description)) for name, description in self.criteria.items()]
+        options = [(name, _text(means)) for name, means in (self.criteria or {}).items()]
         return questions.choice(_text(self.instructions), options, ordered=False)
 
-    def answer(self, probabilities: list[float]) -> dict[str, Any]:
-        names, chance = list(self.criteria), 1 / len(probabilities)
+    def answer(self, found: Answer) -> dict[str, Any]:
+        names, probabilities = found.names, found.probabilities
+        chance = 1 / len(probabilities)
         above = (max(probabilities) - chance) / (1 - chance) if chance < 1 else 1.0
         return {
             "type": "choice",
@@ -74,7 +78,8 @@ class Score(Strict):
         levels = [(as_text(level), "") for level in self.criteria]
         return questions.choice(_text(self.instructions), levels, ordered=True)
 
-    def answer(self, probabilities: list[float]) -> dict[str, Any]:
+    def answer(self, found: Answer) -> dict[str, Any]:
+        probabilities = found.probabilities
         count, mode = len(probabilities), probabilities.index(max(probabilities))
         spread = sum(p * abs(level - mode) for level, p in enumerate(probabilities))
         uniform = sum(abs(level - (count - 1) / 2) for level in range(count)) / count
@@ -97,8 +102,8 @@ def named_questions(asked: Asked) -> list[Question]:
 
 def answers(asked: Asked, found: list[Answer]) -> dict[str, dict[str, Any]]:
     return {
-        name: {**question.answer(probabilities), "method": method}
-        for (name, question), (method, probabilities) in zip(asked.items(), found, strict=True)
+        name: question.answer(each) | each.source()
+        for (name, question), each in zip(asked.items(), found, strict=True)
     }
 
 
@@ -119,9 +124,9 @@ class SystemOneRequest(Strict):
     def _text_only(cls, body: Any) -> Any:
         if not isinstance(body, dict):
             return body
-        if media := [name for name in _MEDIA if body.get(name)]:
+        if media := [name for name in MEDIA if body.get(name)]:
             raise ValueError(f"this server decides on text only; drop {media[0]}")
-        return {name: value for name, value in body.items() if name not in _MEDIA}
+        return {name: value for name, value in body.items() if name not in MEDIA}
 
 
 class SystemOneResponse(BaseModel):

@@ -37,7 +37,7 @@ def available(config: VllmConfig) -> bool:
         and not (speculative and versions.drafts_from_hidden_states(speculative))
         and not (config.kv_transfer_config or config.kv_events_config)
         and parallel.decode_context_parallel_size == parallel.prefill_context_parallel_size == 1
-        and parallel.data_parallel_size == 1  # Or the next read may go to another engine.
+        and parallel.data_parallel_size == 1  # Or the next request may go to another engine.
         and not _is_310p()
     )
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import torch
 from pydantic import Field, TypeAdapter, ValidationError
@@ -15,13 +15,42 @@ from vllm_ext_ascend.files.disk import staged
 from vllm_ext_ascend.files.shards import FLOATS, open_file, read_headers
 from vllm_ext_ascend.files.token_ids import FORMAT_VERSION, read_token_ids
 from vllm_ext_ascend.files.values import check_values
-from vllm_ext_ascend.head.fingerprint import Fingerprint
-from vllm_ext_ascend.head.wording import Wording
 
 _FITTED_VERSION = "3"
 _VERSIONS = (FORMAT_VERSION, "2", _FITTED_VERSION)
 MAX_CLASSES = 4096
+TEXT, QUESTION = "{text}", "{question}"
+_THRESHOLD: TypeAdapter[float | None] = TypeAdapter(Annotated[float, Field(ge=0, le=1)] | None)
 _REDO = "write it for this model with `vllm-ext-ascend head`"
+
+
+@dataclass(frozen=True)
+class Wording:
+    """What a fitted head's model reads around each text."""
+
+    prompt: str
+    question: str | None = None
+    # The tokens before and after a user's message, if the prompt is one.
+    chat: Sequence[list[int]] | None = None
+
+    def __post_init__(self) -> None:
+        if self.prompt.count(TEXT) != 1:
+            raise InputError(f"the prompt {self.prompt!r} must hold {TEXT} once, for the text")
+        if self.chat is not None and len(self.chat) != 2:
+            raise InputError("the chat must be two lists of tokens")
+
+    def __str__(self) -> str:
+        return f"{self.prompt!r}{', in the chat template' if self.chat else ''}"
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """What tells the model that a head was fitted on from another of its shape."""
+
+    WIDTH: ClassVar[int] = 127  # As many values as one engine request can name.
+
+    probes: list[list[int]]
+    states: torch.Tensor  # The start of the last hidden state of each probe.
 
 
 @dataclass(frozen=True)
@@ -34,6 +63,7 @@ class HeadFile:
     classes: list[str] | None = None
     wording: Wording | None = None
     fingerprint: Fingerprint | None = None  # From version 3.
+    threshold: float | None = None
 
 
 def write_head(path: Path, rows: torch.Tensor, tokens: Mapping[str, int], vocab_size: int) -> None:
@@ -50,6 +80,7 @@ def write_fitted_head(
     wording: Wording,
     fingerprint: Fingerprint | None,
     vocab_size: int,
+    threshold: float | None = None,
 ) -> None:
     # The ids only carry the classes' scores through vLLM's sampler, so any will do.
     tensors = {"weight": weight, "bias": bias, "token_ids": torch.arange(len(classes))}
@@ -61,7 +92,8 @@ def write_fitted_head(
     if fingerprint is not None:
         tensors["probe_states"] = fingerprint.states
         metadata["probes"] = json.dumps(fingerprint.probes)
-        metadata["quantized"] = json.dumps(fingerprint.quantized)
+    if threshold is not None:
+        metadata["threshold"] = json.dumps(threshold)
     _write(path, tensors, vocab_size, format_version=_FITTED_VERSION, **metadata)
 
 
@@ -90,10 +122,16 @@ def read_head(path: Path, vocab_size: int, width: int) -> HeadFile:
         raise InputError(f"{path}: {error}; {_REDO}") from None
     fingerprint = None
     if probes := _read_tokens(path, metadata, "probes", vocab_size):
+        if not all(probes):
+            raise InputError(f"{path}: one of its probes is empty; {_REDO}")
         shape = (len(probes), min(width, Fingerprint.WIDTH))
         states = _read_floats(path, "probe_states", shape, width)
-        fingerprint = Fingerprint(probes, states, metadata.get("quantized") == "true")
-    return HeadFile(weight, token_ids, None, bias, classes, wording, fingerprint)
+        fingerprint = Fingerprint(probes, states)
+    try:
+        threshold = _THRESHOLD.validate_json(metadata.get("threshold", "null"), strict=True)
+    except ValidationError:
+        raise InputError(f"{path}: its threshold is not a number from 0 to 1; {_REDO}") from None
+    return HeadFile(weight, token_ids, None, bias, classes, wording, fingerprint, threshold)
 
 
 def _read_floats(path: Path, name: str, shape: tuple[int, ...], width: int) -> torch.Tensor:

@@ -100,7 +100,7 @@ def _find_source(model: nn.Module, owners: list[nn.Module]) -> Any:
             return tables[0]
     raise InputError(
         f"{type(model).__name__} has no single output layer to make compact; "
-        "serve it with its full head"
+        "serve it with its whole output layer"
     )
 
 

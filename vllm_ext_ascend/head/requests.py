@@ -1,5 +1,6 @@
 """Refuse requests that a compact or fitted head would answer with NaN or with nonsense."""
 
+import copy
 import secrets
 from collections.abc import Callable, Set
 from typing import Any
@@ -10,11 +11,11 @@ from vllm.sampling_params import BeamSearchParams, SamplingParams
 
 from vllm_ext_ascend.head import spec
 
-# The key of `SamplingParams.extra_args` that names a head beside the output layer.
+# Under this, `SamplingParams.extra_args` has the key of a fitted head beside the output layer.
 HEAD_ARGUMENT = "ext_ascend_head"
 # Clients can set `extra_args` too, so a request for a head must show that this process made it.
 PASS_ARGUMENT, PASS = "ext_ascend_pass", secrets.token_hex()
-# No setting can give a head this name. Its scores are a zero and then the hidden state itself.
+# No fitted head has this key. Its scores are a zero and then the hidden state itself.
 HIDDEN_STATE = ""
 _NAMING = ("allowed_token_ids", "logprob_token_ids", "logit_bias", "trace_decode_token_ids")
 
@@ -24,16 +25,12 @@ def named_head(params: SamplingParams | None) -> Any:
 
 
 def check_request(params: SamplingParams, model: ModelConfig) -> None:
-    heads = spec.beside(model)
-    if heads is not None and (name := named_head(params)) is not None:
-        rows = {known: head["classes"] for known, head in heads.items()}
-        rows[HIDDEN_STATE] = spec.width_of(model) + 1
+    if spec.beside(model) and named_head(params) is not None:
         shown = str(params.extra_args.get(PASS_ARGUMENT)).encode(errors="replace")
-        if not secrets.compare_digest(shown, PASS.encode()) or name not in rows:
+        if not secrets.compare_digest(shown, PASS.encode()):
             raise VLLMValidationError(
                 f"{HEAD_ARGUMENT} is for the decision routes; drop it", parameter=HEAD_ARGUMENT
             )
-        _check_tokens(params, set(range(rows[name])))
     elif head := spec.resolved(model):
         _check_tokens(params, set(head["token_ids"]))
         _refuse_text(params)
@@ -46,7 +43,12 @@ def verify(
     *args: Any,
     **kwargs: Any,
 ) -> None:
-    original(params, model_config, *args, **kwargs)
+    limits = model_config
+    if params.logprobs and spec.beside(model_config) and named_head(params) is not None:
+        # A request can name only so many tokens, so more scores come as its top logprobs.
+        limits = copy.copy(model_config)
+        limits.max_logprobs = -1
+    original(params, limits, *args, **kwargs)
     check_request(params, model_config)
 
 
@@ -65,8 +67,8 @@ def _refuse_text(params: SamplingParams | BeamSearchParams) -> None:
     if params.max_tokens != 1 and not any(getattr(params, name, None) for name in _NAMING):
         raise VLLMValidationError(
             "this model has a compact head, which scores only its labels and cannot write text; "
-            'serve it with its full head, with fitted heads under "heads", or ask for one label '
-            "with max_tokens 1",
+            'serve it with its whole output layer, with fitted heads under "heads", or ask for '
+            "one label with max_tokens 1",
             parameter="max_tokens",
         )
 
@@ -87,6 +89,6 @@ def _check_tokens(params: SamplingParams, labels: Set[int]) -> None:
 def _refusal(parameter: str, problem: str) -> VLLMValidationError:
     return VLLMValidationError(
         f"{parameter} {problem}, but this model has a compact head that scores only its labels; "
-        "change the request, or serve the model with its full head",
+        "change the request, or serve the model with its whole output layer",
         parameter=parameter,
     )

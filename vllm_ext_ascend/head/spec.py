@@ -1,19 +1,12 @@
-"""Turn the head settings into token ids once, in the front end, for every process to read."""
+"""What the front end made of the settings of compact and fitted heads, for every process."""
 
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import TypedDict
 
 from vllm.config import ModelConfig, VllmConfig
-from vllm.sampling_params import MAX_LOGPROB_TOKEN_IDS
-from vllm.tokenizers import cached_tokenizer_from_config
 
-from vllm_ext_ascend.errors import InputError
-from vllm_ext_ascend.files.token_ids import check_token_ids
 from vllm_ext_ascend.head.file import HeadFile, read_head
-from vllm_ext_ascend.head.labels import label_tokens
-from vllm_ext_ascend.logs import logger
-from vllm_ext_ascend.settings import KEY, Settings, keep, kept
+from vllm_ext_ascend.settings import kept
 
 
 class HeadSpec(TypedDict):
@@ -21,11 +14,6 @@ class HeadSpec(TypedDict):
     labels: list[str] | None  # A published head file records none.
     file: str | None
     classes: list[str] | None  # Only a fitted head has classes.
-
-
-class BesideSpec(TypedDict):
-    file: str
-    classes: int
 
 
 def lora_adapts_head(config: VllmConfig) -> bool:
@@ -37,9 +25,9 @@ def resolved(model: ModelConfig) -> HeadSpec | None:
     return kept(model.hf_config, "head")
 
 
-def beside(model: ModelConfig) -> dict[str, BesideSpec] | None:
-    """Return the heads beside the output layer, or None if workers read no hidden state."""
-    return kept(model.hf_config, "heads")
+def beside(model: ModelConfig) -> bool:
+    """Whether workers can read hidden states, and so hold fitted heads beside the output layer."""
+    return bool(kept(model.hf_config, "beside"))
 
 
 def read_for(model: ModelConfig, path: str | Path) -> HeadFile:
@@ -49,110 +37,3 @@ def read_for(model: ModelConfig, path: str | Path) -> HeadFile:
 def width_of(model: ModelConfig) -> int:
     # OPT projects its hidden state to another width before the head.
     return getattr(model.hf_text_config, "word_embed_proj_dim", None) or model.get_hidden_size()
-
-
-def resolve(config: VllmConfig, settings: Settings) -> None:
-    if settings.compact_head:
-        _resolve_compact(config, settings)
-    if settings.heads is not None:
-        _resolve_beside(config, settings.heads)
-
-
-def _resolve_beside(config: VllmConfig, files: Mapping[str, Path]) -> None:
-    model, parallel = config.model_config, config.parallel_config
-    if model.runner_type != "generate":
-        raise InputError(f"{KEY}.heads needs a generative model; drop it or pass --runner generate")
-    if parallel.enable_batch_sharded_sampling:
-        raise InputError("a fitted head is not sharded; drop --enable-batch-sharded-sampling")
-    launched = parallel.distributed_executor_backend == "external_launcher"
-    if launched and parallel.pipeline_parallel_size > 1:
-        raise InputError("a fitted head needs another executor than external_launcher's pipeline")
-    heads = {}
-    for name, path in files.items():
-        if (classes := read_for(model, path).classes) is None:
-            raise InputError(
-                f"{KEY}.heads.{name} names {path}, which holds the model's own rows; "
-                'give a file from `vllm-ext-ascend head --fit`, or set it as "head"'
-            )
-        heads[name] = BesideSpec(file=str(path), classes=len(classes))
-        if len(classes) > MAX_LOGPROB_TOKEN_IDS:
-            _allow_logprobs(model, len(classes))
-    carriers = max([MAX_LOGPROB_TOKEN_IDS, *(head["classes"] for head in heads.values())])
-    if min(getattr(model, "masked_token_ids", None) or [carriers]) < carriers:  # From vLLM 0.35.
-        raise InputError(f"fitted heads use the token ids below {carriers}; do not mask those")
-    keep(model.hf_config, heads=heads)
-
-
-def _allow_logprobs(model: ModelConfig, classes: int) -> None:
-    """A request can name only so many tokens, so more classes come as its top logprobs."""
-    if model.max_logprobs != -1:
-        model.max_logprobs = max(model.max_logprobs, classes)
-
-
-def _resolve_compact(config: VllmConfig, settings: Settings) -> None:
-    _check_engine(config)
-    model = config.model_config
-    tokenizer = cached_tokenizer_from_config(model)
-    if settings.head:
-        file = read_for(model, settings.head)
-        spec = _from_file(file, settings.head, model, tokenizer)
-        if file.fingerprint:  # Which is checked against hidden states.
-            _resolve_beside(config, {})
-    elif tokenizer is None:
-        raise InputError(f"{KEY}.labels needs a tokenizer; drop --skip-tokenizer-init")
-    else:
-        tokens = label_tokens(tokenizer, None if settings.labels is True else settings.labels or ())
-        spec = HeadSpec(
-            token_ids=list(tokens.values()),
-            labels=list(tokens),
-            file=None,
-            classes=None,
-        )
-        fix = "use the model's own tokenizer"
-        check_token_ids(f"{KEY}.labels", spec["token_ids"], model.get_vocab_size(), fix)
-    keep(model.hf_config, head=spec)
-    if spec["classes"]:
-        _allow_logprobs(model, len(spec["classes"]))
-    logger.warning(
-        "This model has a compact head, which scores only %d %s: it makes decisions, but refuses "
-        "to chat. To chat, serve it without --choice or a head setting.",
-        len(spec["token_ids"]),
-        "classes" if spec["classes"] else "labels",
-    )
-
-
-def _from_file(file: HeadFile, path: Path, model: ModelConfig, tokenizer: Any) -> HeadSpec:
-    if not file.classes and not file.weight.to(model.dtype).isfinite().all():
-        raise InputError(f"{path}: weight is not finite in {model.dtype}; pass a wider --dtype")
-    if file.labels and tokenizer is not None:
-        for label, token in zip(file.labels, file.token_ids, strict=True):
-            if (text := tokenizer.decode([token])).strip() != label.strip():
-                raise InputError(
-                    f"{path} gives label {label!r} the id {token}, which is {text!r} in this "
-                    "tokenizer; write it for this model with `vllm-ext-ascend head`"
-                )
-    return HeadSpec(
-        token_ids=file.token_ids,
-        labels=file.labels,
-        file=str(path),
-        classes=file.classes,
-    )
-
-
-def _check_engine(config: VllmConfig) -> None:
-    if config.model_config.runner_type != "generate":
-        raise InputError(
-            "a compact head needs a generative model; drop it or pass --runner generate"
-        )
-    if config.speculative_config is not None:
-        raise InputError(
-            "a compact head cannot verify the drafts of speculative decoding; "
-            "drop it or --speculative-config"
-        )
-    if lora_adapts_head(config):
-        raise InputError(
-            "LoRA cannot adapt a compact head; list the layers to adapt, without lm_head, "
-            "in --lora-target-modules"
-        )
-    if config.parallel_config.enable_batch_sharded_sampling:
-        raise InputError("a compact head is not sharded; drop --enable-batch-sharded-sampling")

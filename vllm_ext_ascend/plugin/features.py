@@ -236,6 +236,19 @@ FEATURES = [
         optional=True,
     ),
     Feature(
+        "Keeping decisions out of vLLM's metrics of requests",
+        [
+            Hook(
+                f"vllm.v1.engine.output_processor:OutputProcessor._update_stats_from_{event}",
+                f"decisions.metrics:after_{event}",
+                "Each option of a decision would count as a user's request.",
+            )
+            for event in ("output", "finished")
+        ],
+        lambda _: uses.decision_routes(),
+        optional=True,
+    ),
+    Feature(
         "A compact head",
         [
             *_LAYERS,
@@ -245,7 +258,11 @@ FEATURES = [
         ],
         uses.compact_head,
     ),
-    Feature("Fitted heads", [*_SETTINGS, *_HEAD_REQUESTS], lambda c: uses.setting(c, "heads")),
+    Feature(
+        "Fitted heads",
+        [*_SETTINGS, *_HEAD_REQUESTS],
+        lambda c: uses.setting(c, "heads", "allow_fitting"),
+    ),
     Feature(
         "A draft head",
         [

@@ -8,6 +8,7 @@ from vllm.config import ModelConfig, VllmConfig, set_current_vllm_config
 
 from vllm_ext_ascend import settings
 from vllm_ext_ascend.constants import LOADER, METHOD
+from vllm_ext_ascend.decisions import startup as decisions
 from vllm_ext_ascend.draft import spec as draft_spec
 from vllm_ext_ascend.draft import weights as draft_weights
 from vllm_ext_ascend.head import spec as head_spec
@@ -28,7 +29,7 @@ def read_settings(original: Callable[..., None], config: VllmConfig) -> None:
         _check_loaders(config, asked)
         if config.lora_config:
             check_takes_adapters(model.model_arch_config.quantization_config or {})
-        head_spec.resolve(config, asked)
+        decisions.resolve(config, asked)
         draft_spec.resolve(config, asked)
         startup.prepare(config)
         if asked.draft_length:

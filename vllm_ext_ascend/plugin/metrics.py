@@ -85,6 +85,7 @@ def _features(config: Any) -> list[str]:
     active = {
         "compact_head": asked.compact_head,
         "heads": asked.heads,
+        "allow_fitting": asked.allow_fitting,
         **dict.fromkeys(asked.drafting, True),
         "int8_weights": asked.weights,
         "int4_experts": asked.weights == "int4",

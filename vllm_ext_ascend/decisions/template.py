@@ -19,7 +19,7 @@ def control_tokens(tokenizer: Any) -> set[int]:
     return {token for text, token in tokenizer.get_added_vocab().items() if len(text.strip()) > 1}
 
 
-class Frame:
+class PromptTemplate:
     """What stands before and after the text. Only these may hold control tokens."""
 
     def __init__(self, tokenizer: Any, before: Piece, after: Piece) -> None:

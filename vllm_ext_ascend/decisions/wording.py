@@ -2,51 +2,28 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
+from vllm_ext_ascend.decisions.template import PromptTemplate, control_tokens
 from vllm_ext_ascend.errors import InputError
-from vllm_ext_ascend.head.frame import Frame, control_tokens
+from vllm_ext_ascend.head.file import QUESTION, TEXT, Wording
 
-TEXT, QUESTION = "{text}", "{question}"
 TOPICS = 'Text: "{text}"\nKeywords:'
 BEFORE_ANSWER = "Answer:"
 _SLOTS = f"{re.escape(TEXT)}|{re.escape(QUESTION)}"
 
 
-@dataclass(frozen=True)
-class Wording:
-    prompt: str
-    question: str | None = None
-    # The tokens before and after a user's message, if the prompt is one.
-    chat: Sequence[list[int]] | None = None
-
-    def __post_init__(self) -> None:
-        if self.prompt.count(TEXT) != 1:
-            raise InputError(f"the prompt {self.prompt!r} must hold {TEXT} once, for the text")
-        if self.chat is not None and len(self.chat) != 2:
-            raise InputError("the chat must be two lists of tokens")
-
-    def __str__(self) -> str:
-        return f"{self.prompt!r}{', in the chat template' if self.chat else ''}"
-
-    def asks(self, question: str) -> bool:
-        """Whether the head answers this question. An empty one means the head's own."""
-        return self.question is None or _gist(question) in ("", _gist(self.question))
-
-
 def candidates(
-    tokenizer: Any, question: str, marks: Sequence[list[int]] | None = None
+    tokenizer: Any, question: str | None, prompt: str | None, marks: Sequence[list[int]] | None
 ) -> list[Wording]:
-    """Return the ways to ask a question. `marks` are the tokens around a user's message."""
-    found = [
-        Wording(f'Text: "{TEXT}"\n{QUESTION}\n{BEFORE_ANSWER}', question),
-        Wording(f"{QUESTION}\n{TOPICS}", question),
-    ]
+    """Return the prompts to try, the preferred one first. `marks` are a chat's around a message."""
+    if prompt is not None or question is None:
+        return [Wording(TOPICS if prompt is None else prompt, question)]
+    asking = Wording(f'Text: "{TEXT}"\n{QUESTION}\n{BEFORE_ANSWER}', question)
     if marks:
         reply = tokenizer.encode(BEFORE_ANSWER, add_special_tokens=False)
-        found.append(Wording(f"{TEXT}\n\n{QUESTION}", question, [marks[0], marks[1] + reply]))
-    return found
+        asking = Wording(f"{TEXT}\n\n{QUESTION}", question, [marks[0], marks[1] + reply])
+    return [asking, Wording(f"{QUESTION}\n{TOPICS}", question)]
 
 
 class FittedPrompt:
@@ -64,15 +41,20 @@ class FittedPrompt:
             )
         self._around = [part.replace(QUESTION, question or "") for part in inner.split(TEXT)]
         if wording.chat:
-            self._frame = Frame(tokenizer, *wording.chat)
+            self._template = PromptTemplate(tokenizer, *wording.chat)
         else:
-            self._frame = Frame(tokenizer, prompt[:first], prompt[last:])
+            self._template = PromptTemplate(tokenizer, prompt[:first], prompt[last:])
         start = [token for token in tokenizer.encode("a") if token == tokenizer.bos_token_id]
         self._start = [] if wording.chat else start
 
     def encode(self, text: str) -> list[int]:
-        ids = self._frame.encode(text.strip().join(self._around))
+        ids = self._template.encode(text.strip().join(self._around))
         return ids if ids[:1] == self._start else self._start + ids
+
+
+def asks(wording: Wording, question: str) -> bool:
+    """Whether a fitted head answers this question. An empty one means its own."""
+    return wording.question is None or _gist(question) in ("", _gist(wording.question))
 
 
 def _gist(question: str) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 from vllm.exceptions import GenerationError
@@ -13,22 +13,29 @@ from vllm_ext_ascend.head.requests import HEAD_ARGUMENT, HIDDEN_STATE, PASS, PAS
 
 Tokens: TypeAlias = tuple[int, ...]
 T = TypeVar("T")
-# Yields the reads that can run together, and is sent their readings.
-Steps: TypeAlias = Generator[list["Read"], list["Reading"], T]
+# Yields requests that can run together and is sent their `Logprobs`, or yields a call.
+Steps: TypeAlias = Generator["list[EngineRequest] | WorkerCall", Any, T]
 # Rounding moves scores by less than this share of what the loss of their whole context does.
 _ROUNDING = 0.15
 
 
+class WorkerCall(NamedTuple):
+    """A method that every worker runs, between two steps of the engine."""
+
+    method: str
+    args: tuple
+
+
 @dataclass(frozen=True)
-class Reading:
+class Logprobs:
     following: dict[int, float]  # By the token that could come next.
-    # For the last tokens of the read's `path`; the others lay in the cache, and have none.
+    # For the last tokens of the request's `path`; the others lay in the cache, and have none.
     path: list[float]
     computed_tokens: int
 
 
 @dataclass(frozen=True)
-class Read:
+class EngineRequest:
     """It scores `path` after `prompt`, and then each of `following`."""
 
     prompt: Tokens
@@ -36,9 +43,9 @@ class Read:
     following: Tokens = ()
     top: int | None = None  # Ask for this many top tokens, among which are `following`.
     known: int = 0  # How many of the first tokens of `path` need no score.
-    head: str | None = None  # A head beside the output layer.
-    cached: tuple[int, ...] = ()  # Where earlier reads ended within this one, longest first.
-    keeps: bool = False  # Later reads go on from its last token.
+    head: str | None = None  # The key of a fitted head beside the output layer.
+    cached: tuple[int, ...] = ()  # Where earlier requests ended within this one, longest first.
+    keeps: bool = False  # Later requests go on from its last token.
 
     @property
     def token_ids(self) -> list[int]:
@@ -74,7 +81,7 @@ class Read:
             **options,
         )
 
-    def reading(self, output: Any) -> Reading:
+    def logprobs(self, output: Any) -> Logprobs:
         steps = output.outputs[0].logprobs
         step = steps[0] if steps else {}
         if not step.keys() >= set(self.following):
@@ -88,40 +95,52 @@ class Read:
                 break
             path.append(found.logprob)
         following = {token: step[token].logprob for token in self.following}
-        return Reading(following, path[::-1], computed)
+        return Logprobs(following, path[::-1], computed)
 
 
 def hidden_states(prompts: Sequence[Sequence[int]], width: int) -> Steps[torch.Tensor]:
     """Return the first `width` values that the output layer gets after each prompt."""
     tokens = tuple(range(width + 1))
     top = len(tokens) if len(tokens) > MAX_LOGPROB_TOKEN_IDS else None
-    readings = yield [Read(tuple(ids), (), tokens, top, head=HIDDEN_STATE) for ids in prompts]
-    shifted = torch.tensor([list(reading.following.values()) for reading in readings])
+    results = yield [
+        EngineRequest(tuple(ids), (), tokens, top, head=HIDDEN_STATE) for ids in prompts
+    ]
+    shifted = torch.tensor([list(result.following.values()) for result in results])
     return shifted[:, 1:] - shifted[:, :1]
 
 
 def resumes_soundly(prompt: Tokens, tokens: Tokens) -> Steps[bool]:
-    """Whether a read can go on within a cached block, and scores `tokens` as a fresh one does.
+    """Whether a request can go on within a cached block, and scores `tokens` as a fresh one does.
 
     The device's runner must copy that block, and would not say so if it did not.
     """
-    yield [Read(prompt[:-1], keeps=True)]
-    readings = yield [Read(prompt, (), tokens, cached=(len(prompt) - 1,))]
-    readings += yield [Read(prompt, (), tokens), Read(prompt[-1:], (), tokens)]
-    resumed, fresh, blind = (torch.tensor([*each.following.values()]) for each in readings)
+    yield [EngineRequest(prompt[:-1], keeps=True)]
+    results = yield [EngineRequest(prompt, (), tokens, cached=(len(prompt) - 1,))]
+    results += yield [EngineRequest(prompt, (), tokens), EngineRequest(prompt[-1:], (), tokens)]
+    resumed, fresh, blind = (torch.tensor([*each.following.values()]) for each in results)
     same = (resumed - fresh).norm() <= _ROUNDING * (blind - fresh).norm()
-    return readings[0].computed_tokens == 1 and bool(same)
+    return results[0].computed_tokens == 1 and bool(same)
 
 
-def waves(reads: Sequence[Read], most_reads: int, most_tokens: int) -> Iterator[list[Read]]:
-    """Cut the reads into runs within both limits. One that is too long by itself goes alone."""
-    wave: list[Read] = []
+def advance(steps: Steps[T], results: Any) -> tuple[bool, Any]:
+    """Return whether the steps are done, and their result or else their next step."""
+    try:
+        return False, steps.send(results)
+    except StopIteration as done:
+        return True, done.value
+
+
+def waves(
+    requests: Sequence[EngineRequest], most_requests: int, most_tokens: int
+) -> Iterator[list[EngineRequest]]:
+    """Cut the requests into runs within both limits. One that is too long by itself goes alone."""
+    wave: list[EngineRequest] = []
     tokens = 0
-    for read in reads:
-        if wave and (len(wave) == most_reads or tokens + read.cost > most_tokens):
+    for request in requests:
+        if wave and (len(wave) == most_requests or tokens + request.cost > most_tokens):
             yield wave
             wave, tokens = [], 0
-        wave.append(read)
-        tokens += read.cost
+        wave.append(request)
+        tokens += request.cost
     if wave:
         yield wave

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from vllm_ext_ascend.corpora.records import File, Record
+from vllm_ext_ascend.decisions.labels import composed, folded
+from vllm_ext_ascend.decisions.template import as_text
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.head.file import MAX_CLASSES
-from vllm_ext_ascend.head.frame import as_text
-from vllm_ext_ascend.head.labels import composed, folded
 from vllm_ext_ascend.logs import logger
 
 _TEXTS = ("text", "state", "message", "sentence", "utterance", "review", "query", "input")

@@ -1,0 +1,1 @@
+"""Fit heads to labelled examples, and judge every method on them."""

@@ -143,6 +143,24 @@ def test_mtp_is_offered_only_if_the_checkpoint_has_its_tensors(tiny, tmp_path):
     mtp_models.qwen3_next(tmp_path / "model", 0.25)
     assert plan(tmp_path / "model", chip="A2")["mtp"]
     assert not plan(tiny("qwen3_next"), chip="A2")["mtp"]
+    named = json.dumps({"method": "mtp", "model": str(tmp_path / "model")})
+    sizes = (plan(tmp_path / "model", *more, chip="A2") for more in ([], ["-sc", named]))
+    assert len({found["weight_bytes_per_device"] for found in sizes}) == 1
+
+
+def test_a_context_that_yarn_extends_is_allowed(tiny):
+    yarn = {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 1024}
+    for key in ("rope_scaling", "rope_parameters"):
+        found = plan(
+            tiny("llama"), "--hf-overrides", json.dumps({key: yarn}), "--max-model-len", "4K"
+        )
+        assert (found["fits"], found["max_model_len"]) == (True, 4096)
+
+
+def test_the_line_for_the_fewest_devices_replaces_the_users_sizes(published):
+    found = plan(published(LLAMA), "-dp", 2, chip="A2")
+    again = plan(*shlex.split(found["least_devices_command"])[2:], chip="A2")
+    assert (again["fits"], again["devices_used"]) == (True, found["least_devices"])
 
 
 def held_by_each_worker(llm):

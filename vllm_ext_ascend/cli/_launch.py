@@ -33,7 +33,8 @@ def search_for(
     speculative, whole = vllm_options.speculative_config(given), completed(stored)
     check_draft_settings(asked, speculative or None, stored.config)
     drafter = None
-    if name := vllm_options.drafter_of(speculative):
+    name = vllm_options.drafter_of(speculative)
+    if name and not (name == model and speculative.get("method") == "mtp"):
         drafter = model_of(completed(stored_for(name, speculative.get("revision"))), device)
     values = {
         field.name: _value(field.name, value)

@@ -21,8 +21,8 @@ from vllm_ext_ascend.planning.launch import Launch
 from vllm_ext_ascend.planning.search import MOST_DEVICES, Search
 
 _FLAGS = (
-    *("tensor_parallel_size", "pipeline_parallel_size", "enable_expert_parallel"),
-    *("mm_encoder_tp_mode", "max_model_len"),
+    *("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"),
+    *("enable_expert_parallel", "mm_encoder_tp_mode", "max_model_len"),
 )
 # The KL divergences of docs/int8.md and docs/choosing.md, in nats a token.
 _COSTS = {

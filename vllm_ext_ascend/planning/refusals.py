@@ -90,7 +90,7 @@ def needs_bf16(stored: Stored, chip: str) -> bool:
 
 def longest_context(stored: Stored) -> int:
     stated = min(filter(None, map(stored.text.get, _LENGTHS)), default=_USUAL_LENGTH)
-    rope = stored.value("rope_parameters", "rope_scaling") or {}
+    rope = stored.value("rope_scaling", "rope_parameters") or {}
     kind = rope.get("rope_type") or rope.get("type")
     if kind in ("linear", "dynamic", "yarn") and "gemma3" not in stored.model_type:
         original = rope.get("original_max_position_embeddings") if kind == "yarn" else None

@@ -87,7 +87,7 @@ class Search:
     def _shapes(self, sizes: Collection[int], devices: int) -> Iterator[tuple[int, int]]:
         """A pipeline is for what tensor parallelism over a whole node cannot hold."""
         node = CHIPS[self.model.device.chip].per_node
-        widest = max(size for size in sizes if size <= node)
+        widest = max((size for size in sizes if size <= node), default=min(sizes))
         yield from ((size, 1) for size in sizes if size <= devices)
         most = min(devices // widest, self.model.stored.layers)
         yield from ((widest, stages) for stages in range(2, most + 1))

@@ -31,7 +31,9 @@ def test_its_figures_are_those_of_transformers(cli, dense, corpus, out, capsys):
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)
     windows = torch.tensor(tokenizer.encode(TEXT)).split(512)
     turn = [{"role": "user", "content": "Why?"}]
-    prompt = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_tensors="pt")
+    prompt = tokenizer.apply_chat_template(
+        turn, add_generation_prompt=True, enable_thinking=False, return_tensors="pt"
+    )
     scores = []
     for side, folder, tensors in (("original", source, None), ("other", out, decoded(out))):
         model = load(folder, tensors)

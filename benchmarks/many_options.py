@@ -8,7 +8,6 @@ from pathlib import Path
 from unittest import mock
 
 from benchmarks.decisions import INSTRUCTIONS
-from benchmarks.questions import MODEL
 from benchmarks.timing import default_device, describe, print_table, verdict
 from vllm_ext_ascend.decisions.fitting.examples import read_examples
 
@@ -16,7 +15,7 @@ from vllm_ext_ascend.decisions.fitting.examples import read_examples
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("test", type=Path, help="BANKING77's test.csv")
-    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--options", type=int, nargs="+", default=[4, 77])
     parser.add_argument("--decisions", type=int, default=3, help="after the one for the priors")
     arguments = parser.parse_args()

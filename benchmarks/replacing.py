@@ -18,7 +18,6 @@ import torch
 from transformers import AutoConfig
 
 from benchmarks.decisions import post
-from benchmarks.questions import MODEL
 from benchmarks.timing import default_device, describe, print_table, verdict
 from examples.server import COMMAND, serving
 from vllm_ext_ascend.head.file import Wording, write_fitted_head
@@ -101,7 +100,7 @@ def chat(url: str, versions: Versions, rounds: int) -> list[object]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--times", type=int, default=100)
     parser.add_argument("--rounds", type=int, default=9, help="of chat")

@@ -184,6 +184,14 @@ def test_a_hub_name_is_detected_as_its_folder_is(planned, tiny, tmp_path, monkey
         assert planned("owner/model")[1] == planned(folder)[1] == expected
 
 
+def test_a_folder_with_only_mistrals_tokenizer_names_its_mode(planned, tiny, tmp_path):
+    folder = shutil.copytree(tiny("untied_llama"), tmp_path / "model")
+    (folder / "tekken.json").write_text("{}")
+    assert planned(folder)[1] == []
+    (folder / "tokenizer.json").unlink()
+    assert planned(folder)[1] == ["--tokenizer-mode", "mistral"]
+
+
 def test_a_saved_state_is_not_read_as_a_checkpoint(planned, tiny, tmp_path):
     folder = shutil.copytree(tiny("untied_llama"), tmp_path / "model")
     (folder / "model.safetensors").rename(first := folder / "model-rank-0-part-0.safetensors")

@@ -25,7 +25,7 @@ _FOR_A_PLAN = (
     *("--decode-context-parallel-size -dcp", "--mm-encoder-tp-mode", "--config-format", "--dtype"),
     *("--max-model-len", "--max-num-batched-tokens", "--max-num-seqs", "--kv-cache-dtype"),
     *("--gpu-memory-utilization", "--kv-cache-memory-bytes", "--mamba-ssm-cache-dtype"),
-    *("--nnodes -n", "--distributed-executor-backend"),
+    *("--nnodes -n", "--tokenizer", "--tokenizer-mode", "--distributed-executor-backend"),
 )
 _FORMATS = ("load_format", "config_format")
 _SWITCHES = ("--enable-expert-parallel -ep", "--language-model-only", "--enable-lora")

@@ -5,6 +5,7 @@ import os
 import shlex
 import sys
 from importlib import metadata
+from pathlib import Path
 from typing import Any, NoReturn
 
 from vllm_ext_ascend import settings
@@ -14,6 +15,8 @@ from vllm_ext_ascend.cli._arguments import Commands
 from vllm_ext_ascend.cli._detect import Detected, detect
 from vllm_ext_ascend.cli._launch import search_for
 from vllm_ext_ascend.draft.dry_run import check_draft_settings
+from vllm_ext_ascend.files import mistral
+from vllm_ext_ascend.files.hub import has_only_mistrals_tokenizer
 from vllm_ext_ascend.models.wemm import ARCHITECTURE, is_wemm
 from vllm_ext_ascend.plugin import versions
 
@@ -62,6 +65,10 @@ def _completed(model: str, options: list[str], choice: bool) -> list[str]:
     if found.quantization and not given.quantization:
         _explain(model, found)
         options += ["--quantization", found.quantization]
+    # vLLM chooses that tokenizer by itself only beside Mistral's own weights.
+    own = has_only_mistrals_tokenizer(Path(model)) and not any(Path(model).glob(mistral.WEIGHTS))
+    if own and not (given.tokenizer or given.tokenizer_mode):
+        options += ["--tokenizer-mode", "mistral"]
     if is_wemm(found.config):
         if not given.runner:
             options += ["--runner", "pooling"]

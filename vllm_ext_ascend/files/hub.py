@@ -19,7 +19,7 @@ BULK = (
 # Sentence Transformers keeps its small layers in folders such as 1_Pooling and 2_Dense.
 SMALL_LAYERS = "[1-9]_*/*"
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.*", "*.model")
-_MISTRALS_TOKENIZER_FILES = ("tekken.json", "tokenizer.model.v*")
+MISTRALS_TOKENIZER_FILES = ("tekken.json", "tokenizer.model.v*")
 
 
 def require_hub_name(model: str) -> None:
@@ -118,14 +118,19 @@ def _commit(model: str, revision: str | None) -> str | None:
         return revision
 
 
+def has_only_mistrals_tokenizer(folder: Path) -> bool:
+    return _has_any(folder, MISTRALS_TOKENIZER_FILES) and not _has_any(folder, _TOKENIZER_FILES)
+
+
+def _has_any(folder: Path, patterns: Sequence[str]) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in patterns)
+
+
 def load_tokenizer(folder: Path) -> Any:
     from transformers import AutoTokenizer
 
-    usual, mistrals = (
-        any(any(folder.glob(name)) for name in names)
-        for names in (_TOKENIZER_FILES, _MISTRALS_TOKENIZER_FILES)
-    )
-    if not (usual or mistrals):  # Transformers would make up an empty tokenizer.
+    usual = _has_any(folder, _TOKENIZER_FILES)
+    if not (usual or has_only_mistrals_tokenizer(folder)):  # Transformers would make one up.
         raise InputError(f"{folder} has no tokenizer; copy the model's tokenizer files into it")
     try:
         found = AutoTokenizer.from_pretrained(folder, trust_remote_code=False) if usual else None

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from vllm_ext_ascend.constants import METHOD
 from vllm_ext_ascend.errors import InputError
+from vllm_ext_ascend.files import hub
 from vllm_ext_ascend.quantizer import sensitivity
 from vllm_ext_ascend.quantizer.budget import Budget
 from vllm_ext_ascend.quantizer.calibration import Calibrated, calibration_text
@@ -96,6 +97,8 @@ class Job:
             )
         elif not writer.loads_in_transformers():
             sentences.append("vLLM serves it, but Transformers 5.14 cannot load all of its layers.")
+        if hub.has_only_mistrals_tokenizer(self.source.folder):
+            sentences.append("It has only Mistral's tokenizer; pass --tokenizer-mode mistral.")
         if self.smooths:
             sentences.append(
                 "Smoothing rescales its layers' inputs, so a LoRA adapter for the original does "

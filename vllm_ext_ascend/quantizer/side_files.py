@@ -13,16 +13,7 @@ from vllm_ext_ascend.quantizer.source import Source
 from vllm_ext_ascend.settings import KEY
 
 _NEEDED = (
-    *(
-        "tokenizer*.json",
-        "*.model",
-        "tokenizer.model.*",
-        "*.tiktoken",
-        "*.spm",
-        "*vocab.*",
-        "merges.txt",
-        "*.codes",
-    ),
+    *("tokenizer*.json", "*.model", "*.tiktoken", "*.spm", "*vocab.*", "merges.txt", "*.codes"),
     *("tekken.json", "special_tokens_map.json", "added_tokens.json", "chat_template.*", "*.jinja"),
     *("generation_config.json", "*processor_config.json", "modules.json", "sentence_*config.json"),
     *("config_sentence_transformers.json", "readme.md", "licen[cs]e*", "notice*", "*policy*"),
@@ -44,12 +35,15 @@ class SideFiles:
         remote_code = any(
             b'"auto_map"' in path.read_bytes() for path in folder.glob("*config.json")
         )
+        patterns = _NEEDED + ("*.py",) * remote_code
+        if hub.has_only_mistrals_tokenizer(folder):  # Beside another, it would stop vLLM.
+            patterns += hub.MISTRALS_TOKENIZER_FILES
         for path in sorted(folder.rglob("*")):
             name = path.relative_to(folder).as_posix()
             if not path.is_file() or name in self.copied or name in source.checkpoint.shards:
                 continue
             if path.parent == folder:
-                needed = _matches(name.lower(), _NEEDED + ("*.py",) * remote_code)
+                needed = _matches(name.lower(), patterns)
                 needed &= not _matches(name, hub.BULK)
             else:
                 needed = _matches(name, _NEEDED_FOLDERS)

@@ -23,13 +23,13 @@ LINEAR, EXPERTS = "model.layers.0.mlp", "model.layers.1.mlp.experts"
 
 
 def with_massive_inputs(folder, seed=0, gain=32):
-    """The last channel of the dense MLP and of the last expert, which a second rank holds.
+    """The last channel of the dense MLP and of the last two experts, which a second rank holds.
 
     Each is 1,024 times its size, and its column is zero, so the model is an ordinary one.
     """
 
     def plant(tensors):
-        for mlp in ("model.layers.0.mlp", "model.layers.1.mlp.experts.3"):
+        for mlp in (LINEAR, f"{EXPERTS}.2", f"{EXPERTS}.3"):
             tensors[f"{mlp}.gate_proj.weight"][-1] *= gain
             tensors[f"{mlp}.up_proj.weight"][-1] *= gain
             tensors[f"{mlp}.down_proj.weight"][:, -1] = 0

@@ -62,6 +62,9 @@ def save(model_class, config, folder, seed=0, **options):
         for name, parameter in model.named_parameters():
             if parameter.ndim == 2:
                 parameter.normal_(std=parameter.shape[1] ** -0.5 * 2 ** (torch.rand(()) * 1.5 - 1))
+            elif parameter.ndim == 3 and "experts" in name:  # Or they would hardly count.
+                sizes = 2 ** torch.linspace(-0.5, 0.25, len(parameter))[:, None, None]
+                parameter *= sizes * parameter.shape[2] ** -0.5 / parameter.std()
             elif "norm" in name or name.endswith(".bias"):
                 parameter.add_(0.1 * torch.randn_like(parameter))
     model.bfloat16().save_pretrained(folder, **options)

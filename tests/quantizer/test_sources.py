@@ -140,6 +140,21 @@ def test_files_that_the_config_names_are_copied(cli, dense, out, tmp_path):
     assert named["head"] in cli("quantize", source, "-o", tmp_path / "again", fails=True)
 
 
+def test_a_folder_of_heads_is_copied_unless_it_lies_outside(cli, dense, out, tmp_path):
+    source = dense("llama")
+    (source / "heads").mkdir()
+    models.edit_config(source, ext_ascend={"heads": "heads"})
+    assert "heads, which is empty" in cli("quantize", source, "-o", out, fails=True)
+    (source / "heads" / "yes.safetensors").write_text("a head")
+    cli("quantize", source, "-o", out)
+    assert (out / "heads" / "yes.safetensors").read_text() == "a head"
+    (source / "heads").rename(tmp_path / "mounted")
+    models.edit_config(source, ext_ascend={"heads": "../mounted"})
+    cli("quantize", source, "-o", again := tmp_path / "elsewhere" / "again")
+    settings = json.loads((again / "config.json").read_text())["ext_ascend"]
+    assert settings == {"heads": str(tmp_path / "mounted")}
+
+
 def test_each_shard_is_opened_once(cli, dense, out, monkeypatch):
     opened = []
 

@@ -57,6 +57,8 @@ class SideFiles:
         settings = self.config.get(KEY)
         if not isinstance(settings, dict):
             return
+        if isinstance(settings.get("heads"), str):
+            yield from _folder_of_heads(settings, source.folder)
         heads = settings["heads"] if isinstance(settings.get("heads"), dict) else {}
         # A head's name may be any text, so a file from outside the folder is named by its number.
         entries = [(settings, key, key, key) for key in _NAMING_KEYS]
@@ -80,6 +82,19 @@ class SideFiles:
         for name, path in self.copied.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, folder / name)
+
+
+def _folder_of_heads(settings: dict[str, Any], model: Path) -> Iterator[tuple[str, Path]]:
+    """A folder outside the model's is the operator's to change, so the output names it too."""
+    name = Path(settings["heads"]).expanduser()
+    if name.is_absolute() or not (model / name).is_dir():
+        return
+    if ".." in name.parts:
+        settings["heads"] = str((model / name).resolve())
+    elif files := sorted((model / name).glob("*.safetensors")):
+        yield from ((path.relative_to(model).as_posix(), path) for path in files)
+    else:
+        raise InputError(f"{KEY}.heads in config.json names {name}, which is empty; drop the key")
 
 
 def _matches(name: str, patterns: tuple[str, ...]) -> bool:

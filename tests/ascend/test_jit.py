@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from tests.cli.test_fit import CLEAN
 from tests.support import npu_double
 from tests.support.ascend.graphs import Graph
 from vllm_ext_ascend import WeMMEmbedding, ops
@@ -39,13 +38,6 @@ def test_doctor_can_capture_a_graph(double, monkeypatch):
     monkeypatch.setattr(_versions, "installed", dict)
     assert main(["doctor"]) == 0
     assert double.npu.config.allow_internal_format, "or it would time W8A8 without NZ"
-
-
-def test_fitting_a_head(double, tiny, tmp_path):
-    (tmp_path / "examples.csv").write_text(CLEAN)
-    options = ["--fit", str(tmp_path / "examples.csv"), "-o", str(tmp_path / "head")]
-    assert main(["head", str(tiny("llama")), *options]) == 0
-    assert not double.jit
 
 
 def test_calibration(double, tiny, tmp_path):

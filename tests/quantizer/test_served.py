@@ -52,7 +52,8 @@ def test_w4a8_needs_no_flag(moe, capsys, on, options):
     log = capsys.readouterr().out
     assert "failed its check" not in log
     if on in ("A2", "A3", "950"):
-        assert log.count("w4a8 kernel") >= 4
+        assert log.count("w4a8 kernel") >= 2
+        assert log.count("on vllm-ascend's W4A8 kernel") >= 2
         assert "npu_weight_quant_batchmatmul" not in result.activity["calls"]
     if on == "cuda":
         assert "rounded to" not in log

@@ -206,10 +206,9 @@ def shard_indices(layer: Any, shard: Any) -> Sequence[int]:
     places = range(len(layer.quant_method.sizes))
     if shard is None:
         return places[: len(places) - bool(padding_rows(layer))]
-    known: dict[Any, Any] = _PLACES | {
-        name: place for place, name in enumerate(getattr(layer, "shard_ids", ()))
-    }
-    return [places[known.get(x, x)] for x in (shard if isinstance(shard, tuple) else (shard,))]
+    known = _PLACES | {name: place for place, name in enumerate(getattr(layer, "shard_ids", ()))}
+    named: Any = shard if isinstance(shard, tuple) else (shard,)
+    return [places[known[name] if isinstance(name, str) else name] for name in named]
 
 
 def padding_rows(layer: Any) -> int:

@@ -191,6 +191,7 @@ ROWS: dict[str, list[Product]] = {
     "Plain W8A8": [plain_int8],
     "int4 experts": [as_held(Options("A2", int4_experts=True), signs) for signs in SIGNS],
     "Block FP8 on Ascend": [from_block_fp8(as_held(Options("A2")))],
+    "Block FP8 on a CPU": [from_block_fp8(as_held(Options("cpu")))],
     "Block FP8 on an H100": [from_block_fp8(fp8_inputs)],
 }
 
@@ -217,7 +218,7 @@ def main() -> None:
     arguments = parser.parse_args()
     for name in arguments.models:
         print(f"\n{name}: KL divergence from the checkpoint's exact weights, in nats\n")
-        header = ["Held as on", *WINDOWS, "Prose, for each choice of signs"]
+        header = ["Held as for", *WINDOWS, "Prose, for each choice of signs"]
         print_table(header, _rows(name, arguments.prose, arguments.rows))
 
 

@@ -26,7 +26,7 @@ _FLAGS = (
 )
 # The KL divergences of docs/int8.md and docs/choosing.md, in nats a token.
 _COSTS = {
-    "int8": "nearly lossless: a KL of 0.003 to 0.016 on small models",
+    "int8": "nearly lossless: a KL of 0.001 to 0.024 on small models",
     "int4": "a clear loss: a KL of 0.10 to 0.21 on a small mixture of experts",
     "quantize": "a clear loss in the layers that get 4 bits: a KL of up to 0.1 on small models",
 }

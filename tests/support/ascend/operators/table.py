@@ -17,6 +17,7 @@ from tests.support.ascend.operators import (
     drafting,
     experts,
     latent,
+    packaged,
     sampling,  # noqa: F401  It adds its operator as it is imported.
 )
 from tests.support.ascend.runtime import nothing
@@ -69,6 +70,8 @@ def install(npu):
     ):
         for kernel in kernels:
             setattr(owner, kernel.__name__, _counted(npu, kernel))
+    if npu.chip != "310P":
+        packaged.install(functools.partial(_counted, npu))
 
 
 def _counted(npu, kernel):

@@ -33,6 +33,7 @@ HALF = (torch.float16, torch.bfloat16)
 _OPERATORS = {}
 # These also take meta tensors, so that calls can be counted at real sizes.
 _SHAPES_ONLY = (
+    "npu_clipped_swiglu",
     "npu_dynamic_quant",
     "npu_format_cast",
     "npu_grouped_matmul",
@@ -173,6 +174,17 @@ def npu_gemma_rms_norm(chip, x, gamma, epsilon):
 def npu_swiglu(chip, x, dim):
     gate, up = x.double().chunk(2, dim)
     return (gate * gate.sigmoid() * up).to(x.dtype)
+
+
+@operator
+def npu_clipped_swiglu(chip, x, group_index, dim, alpha, limit, bias, interleaved):
+    require(x.dtype in (*HALF, torch.float32), "x must be a float of 16 or 32 bits")
+    require(x.ndim > 1 and x.is_contiguous(), "x must be contiguous, with two dimensions or more")
+    require(x.shape[dim] % 2 == 0, "the split dimension must be even")
+    require(group_index is None and dim in (-1, x.ndim - 1), "not in the double")
+    gate, up = (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, -1)
+    gate, up = gate.double().clamp(max=limit), up.double().clamp(-limit, limit)
+    return (gate * (alpha * gate).sigmoid() * (up + bias)).to(x.dtype)
 
 
 @operator

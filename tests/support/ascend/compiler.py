@@ -14,7 +14,7 @@ import torch
 from tests.support import npu_double
 from vllm_ext_ascend.patching import after_import, wrap
 
-_IN_PLACE = r"func: ((?:scatter_update_?|npu_scatter_nd_update_|npu_quant_scatter_)\(.*)"
+_IN_PLACE = r"func: ((?:scatter_update_?|npu_quant_scatter_)\(.*)"
 _ATTENTION = ("npu_fused_infer_attention_score", "npu_fused_infer_attention_score_v2")
 
 

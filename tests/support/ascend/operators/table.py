@@ -16,9 +16,11 @@ from tests.support.ascend.operators import (
     delta_net_310p,
     drafting,
     experts,
+    kda,
     latent,
     packaged,
     sampling,  # noqa: F401  It adds its operator as it is imported.
+    scatter,
 )
 from tests.support.ascend.runtime import nothing
 
@@ -33,6 +35,7 @@ _SHAPES = {
     ),
     "npu_apply_rotary_pos_emb": lambda q, k, *_, **__: (q.new_empty(q.shape), k.new_empty(k.shape)),
     "npu_swiglu": lambda x, *_: x.new_empty((*x.shape[:-1], x.shape[-1] // 2)),
+    "npu_clipped_swiglu": lambda x, **_: x.new_empty((*x.shape[:-1], x.shape[-1] // 2)),
 }
 
 
@@ -66,6 +69,8 @@ def install(npu):
         (torch.ops._C_ascend, delta_net_310p.KERNELS),
         (torch.ops._C_ascend, (drafting.npu_copy_and_expand_eagle_inputs,)),
         (importlib.import_module("fla_npu.ops.ascendc"), delta_net.KERNELS),
+        (importlib.import_module("fla_npu.ops.ascendc"), kda.KERNELS),
+        (torch.ops._C_ascend, scatter.KERNELS),
         (torch.ops._C_ascend, (*experts.KERNELS, *adapters.KERNELS, npu_gemma_rms_norm)),
     ):
         for kernel in kernels:

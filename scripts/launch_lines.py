@@ -80,7 +80,7 @@ def plan(config: dict[str, Any], *options: str) -> dict[str, Any]:
 
 
 def rows(name: str) -> Iterator[str]:
-    config = MODELS[name][1]
+    config, before = MODELS[name][1], None
     for index, (chip, shown) in enumerate(_CHIPS.items()):
         found = plan(config, "--chip", chip)
         if not found["fits"]:
@@ -92,7 +92,9 @@ def rows(name: str) -> Iterator[str]:
             f"{round(found['cache_tokens'], -3):,}",
             f"`{options}`" if options else "None",
         )
-        yield f"| {' | '.join(map(str, cells))} |\n".replace("|  |", "| |")
+        if cells[2:] != before:
+            yield f"| {' | '.join(map(str, cells))} |\n".replace("|  |", "| |")
+        before = cells[2:]
 
 
 def main() -> None:

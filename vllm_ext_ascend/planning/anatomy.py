@@ -168,5 +168,5 @@ def _is_held(layer: Layer, stored: Stored) -> bool:
         return False
     if layer.in_drafter and layer.kind is Kind.TABLE:
         return stored.model_type == "longcat_flash"
-    tied = stored.text.get("tie_word_embeddings", stored.config.get("tie_word_embeddings"))
+    tied = stored.config.get("tie_word_embeddings", stored.text.get("tie_word_embeddings"))
     return not (layer.kind is Kind.HEAD and tied)

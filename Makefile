@@ -71,11 +71,13 @@ test-next: $(NEXT)/.ready
 test-next-all: $(NEXT)/.ready
 	$(NEXT_PYTEST) -n 2 --dist loadfile $(ENGINES)
 
-# Every model family in every format. It rewrites the table in docs/families.md.
-families: setup
+# Every model family in every format. It rewrites the tables in docs/families.md.
+families: setup $(NEXT)/.ready
 	$(BIN)/python -m tests.families.sweep
 	$(BIN)/python -m tests.families.calibration
 	$(BIN)/python -m tests.families.planned
+	$(BIN)/python -m tests.families.flagships
+	PYTHONDONTWRITEBYTECODE= $(NEXT)/bin/python -m tests.families.flagships
 
 lint: setup
 	$(BIN)/ruff check .

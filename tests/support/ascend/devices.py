@@ -52,6 +52,18 @@ def _uneven_all_gather(parts, tensor, group=None):
         distributed.broadcast(part, group=group, group_src=rank)
 
 
+def stage_on_host(dispatchers):
+    """0.35 pins memory inside a custom operator, where torch has left `OnHost`."""
+    all_to_all = dispatchers.TokenDispatcherWithAll2AllV
+    if stage := getattr(all_to_all, "_get_split_copy_state", None):
+
+        def on_host(*args):
+            with OnHost():
+                return stage(*args)
+
+        all_to_all._get_split_copy_state = on_host
+
+
 def hide_from_dynamo(wrapper):
     """Leave `OnHost` while one of vLLM's compiled modules runs."""
     compiled = wrapper.TorchCompileWithNoGuardsWrapper

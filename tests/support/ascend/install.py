@@ -33,6 +33,7 @@ def install():
     after_import(
         "vllm_ascend.ops.rotary_embedding", lambda m: wrap(m, "set_cos_and_sin", _as_pinned)
     )
+    after_import("vllm_ascend.ops.fused_moe.token_dispatcher", devices.stage_on_host)
     after_import("vllm_ext_ascend.kernels.selection", lambda m: _use_npu_kernels(m.PACKAGES))
 
 

@@ -8,7 +8,7 @@ import uuid
 import pytest
 
 from vllm_ext_ascend.errors import InputError
-from vllm_ext_ascend.plugin.binding import Feature, Hook, Registration, private
+from vllm_ext_ascend.plugin.binding import After, Feature, Hook, Registration, private
 
 PLAIN = "class Engine:\n    def step(self, batch, size=1):\n        return batch * size\n"
 
@@ -21,19 +21,23 @@ def exact(original, engine, batch, size=1):
     return original(engine, batch, size) + 1
 
 
+def count(engine):
+    engine.steps = engine.last + 1
+
+
 @pytest.fixture
 def host(tmp_path, monkeypatch):
     """Write `source` as a module, and return its name and a feature that hooks it."""
-    wrappers = types.SimpleNamespace(add_one=add_one, exact=exact, __spec__=None)
+    wrappers = types.SimpleNamespace(add_one=add_one, exact=exact, count=count, __spec__=None)
     monkeypatch.setitem(sys.modules, "vllm_ext_ascend.wrappers", wrappers)
 
-    def make(source, wrapper="add_one", file="core", **options):
+    def make(source, wrapper="add_one", file="core", kind=Hook, **options):
         package = tmp_path / f"host_{uuid.uuid4().hex}"
         package.mkdir()
         (package / "__init__.py").touch()
         (package / f"{file}.py").write_text(source)
         monkeypatch.syspath_prepend(tmp_path)
-        hook = Hook(f"{package.name}.core:Engine.step", f"wrappers:{wrapper}", "For the test.")
+        hook = kind(f"{package.name}.core:Engine.step", f"wrappers:{wrapper}", "For the test.")
         hook.install()
         return f"{package.name}.{file}", Feature("Counting", [hook], **options)
 
@@ -47,6 +51,12 @@ def test_a_hook_binds_at_import_and_imports_nothing_before(host, wrapper):
     assert name.partition(".")[0] not in sys.modules
     assert importlib.import_module(name).Engine().step(3, size=2) == 7
     assert feature.problem() is None
+
+
+def test_a_step_after_a_method_sees_its_work_and_keeps_its_result(host):
+    source = PLAIN.replace("return", "self.last = batch\n        return")
+    engine = importlib.import_module(host(source, "count", kind=After)[0]).Engine()
+    assert (engine.step(3, size=2), engine.steps) == (6, 4)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """Put the cheaper head behind a drafter's logits processor, once its heads are shared."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,8 +13,7 @@ from vllm_ext_ascend.logs import logger
 from vllm_ext_ascend.settings import KEY
 
 
-def after_loading(original: Callable[..., None], proposer: Any, *args: Any, **kwargs: Any) -> None:
-    original(proposer, *args, **kwargs)
+def after_loading(proposer: Any) -> None:
     target = proposer.speculative_config.target_model_config
     install(proposer.model, spec.resolved(target), target.dtype, proposer.device)
 

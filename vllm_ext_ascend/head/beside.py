@@ -24,8 +24,7 @@ from vllm_ext_ascend.patching import wrap
 ADD, DROP, ROWS = "ext_ascend_add_head", "ext_ascend_drop_heads", "ext_ascend_output_rows"
 
 
-def after_loading(original: Callable[..., None], worker: Any, *args: Any, **kwargs: Any) -> None:
-    original(worker, *args, **kwargs)
+def after_loading(worker: Any) -> None:
     if spec.beside(worker.vllm_config.model_config):
         heads = WorkerHeads(worker.model_runner)
         if get_pp_group().is_last_rank:

@@ -43,8 +43,7 @@ def choose_dtype(
     return torch.bfloat16
 
 
-def check_state(original: Callable[..., None], config: "VllmConfig") -> None:
-    original(config)
+def check_state(config: "VllmConfig") -> None:
     model, cache = config.model_config, config.cache_config
     if model is None or not _needs_bf16(model.hf_config, model.runner_type == "pooling"):
         return

@@ -130,12 +130,26 @@ class Hook(Binding):
     def _load(self) -> Callable[..., Any]:
         if self._loaded is None and self._failure is None:
             try:
-                wrapper = pkgutil.resolve_name(f"vllm_ext_ascend.{self.wrapper}")
-                _check_fit(wrapper, self._original, method="." in self.target.partition(":")[2])
-                self._loaded = wrapper
+                self._loaded = self._fitted(pkgutil.resolve_name(f"vllm_ext_ascend.{self.wrapper}"))
             except (AttributeError, ImportError, TypeError) as error:
                 self._fail(error)
         return self._loaded or _call
+
+    def _fitted(self, wrapper: Callable[..., Any]) -> Callable[..., Any]:
+        _check_fit(wrapper, self._original, method="." in self.target.partition(":")[2])
+        return wrapper
+
+
+class After(Hook):
+    """`wrapper` takes only the object, each time that its method `target` has run."""
+
+    def _fitted(self, wrapper: Callable[..., Any]) -> Callable[..., Any]:
+        def run(original: Callable[..., Any], owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+            result = original(owner, *args, **kwargs)
+            wrapper(owner)
+            return result
+
+        return run
 
 
 def _call(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

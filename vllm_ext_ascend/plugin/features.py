@@ -11,15 +11,14 @@ from typing import Any
 
 from vllm_ext_ascend.constants import LOADER, METHOD
 from vllm_ext_ascend.models import CLASSES, wemm
-from vllm_ext_ascend.plugin import drafting, uses, v0_30, versions
-from vllm_ext_ascend.plugin.binding import Binding, Feature, Hook, Registration, private
+from vllm_ext_ascend.plugin import drafting, repairs, uses, v0_30, versions
+from vllm_ext_ascend.plugin.binding import After, Binding, Feature, Hook, Registration, private
 
 _CONFIG = "vllm.config.vllm:VllmConfig.try_verify_and_update_config"
 _LOADERS = "vllm.model_executor.model_loader"
 _CREATE_MODEL = f"{_LOADERS}.base_loader:BaseModelLoader.create_model"
 _MODELS = "vllm.model_executor.models"
 _WORKERS = ("vllm.v1.worker.gpu_worker:Worker", "vllm_ascend.worker.worker:NPUWorker")
-_CPU_START = "vllm.v1.worker.cpu_worker:CPUWorker.init_device"
 _VENDORS_DETECTION = "vllm_ascend.quantization.utils:maybe_auto_detect_quantization"
 _VENDORS_MLA = "vllm_ascend.attention.mla_v1:AscendMLAImpl"
 _EXPERTS = "vllm.model_executor.layers.fused_moe.routed_experts:RoutedExperts"
@@ -28,7 +27,6 @@ _SERVING = "vllm.entrypoints.serve.engine.serving:BaseServing"
 _TABLE = "vllm.model_executor.layers.vocab_parallel_embedding:VocabParallelEmbedding"
 _PROCESSOR = "vllm.model_executor.layers.logits_processor:LogitsProcessor"
 _POOLING = "vllm.entrypoints.pooling.base.io_processor:PoolingIOProcessor"
-_GDN = "vllm.v1.attention.backends.gdn_attn:GDNAttentionMetadataBuilder"
 _V2_RUNNER = "vllm.v1.worker.gpu.model_runner:GPUModelRunner"
 _SCHEMES = "vllm_ascend.quantization.methods"
 _W4A8 = f"{_SCHEMES}.w4a8.w4a8:AscendW4A8DynamicFusedMoEMethod"
@@ -62,7 +60,7 @@ _GATES = [
         "plugin.features:check_config",
         "Refuses a feature in the front end, before any worker starts.",
     ),
-    Hook(
+    After(
         "vllm.v1.worker.worker_base:WorkerBase.__init__",
         "plugin.features:check_worker",
         "Some hooks bind only in a worker.",
@@ -97,7 +95,7 @@ _HEAD_REQUESTS = [
         "The last step at which a streamed chat on a compact head can still get a 400.",
     ),
     *(
-        Hook(
+        After(
             f"{worker}.load_model",
             "head.beside:after_loading",
             "No extension point sees both a request and its hidden state.",
@@ -268,7 +266,7 @@ FEATURES = [
         [
             *_SETTINGS,
             *v0_30.DRAFT_HEAD,
-            Hook(
+            After(
                 "vllm.v1.worker.gpu.spec_decode.speculator:DraftModelSpeculator.load_model",
                 "draft.install:after_loading",
                 "A drafter's head is settled only once the proposer has shared the target's.",
@@ -313,7 +311,7 @@ FEATURES = [
     Feature(
         "Qwen3-Next on Ascend",
         [
-            Hook(
+            After(
                 f"{_WORKERS[1]}.reload_weights",
                 "models.qwen3_next.norm:fold_after_reload",
                 "A reload may write to a norm's weight directly, and leave its folded copy behind.",
@@ -365,7 +363,7 @@ FEATURES = [
                     wemm.MODE, "vllm_ext_ascend.models.wemm.renderer", "WeMMRenderer"
                 ),
             ),
-            Hook(
+            After(
                 _CONFIG,
                 "models.wemm.startup:check_config",
                 "Refuses options under which WeMM would give other vectors.",
@@ -392,7 +390,7 @@ FEATURES = [
                 "models.delta_net:choose_dtype",
                 "Ascend's kernels for it take BF16 alone. Only this sees an `auto` dtype.",
             ),
-            Hook(_CONFIG, "models.delta_net:check_state", "Nor do they take a state in float16."),
+            After(_CONFIG, "models.delta_net:check_state", "Nor do they take a state in float16."),
         ],
         lambda c: uses.delta_net(c) and uses.device("npu"),
         optional=True,  # vllm-ascend then stops at a dtype that it cannot take.
@@ -409,102 +407,13 @@ FEATURES = [
         lambda c: uses.delta_net(c) and uses.device("cpu") and COMPRESSED_WEIGHTS.used(c),
         optional=True,
     ),
-    # Without these, stock vLLM gives wrong answers, so a model that needs one is refused.
-    Feature(
-        "The fix for a gated delta net's first state",
-        [
-            Hook(
-                f"{_GDN}.__init__",
-                "plugin.repairs.first_state:after_builder_init",
-                "A prompt of one token would continue from another request's recurrent state.",
-                when=lambda: versions.before("0.35"),
-            ),
-            Hook(
-                "vllm.v1.core.sched.scheduler:Scheduler._update_after_schedule",
-                "plugin.repairs.first_state:unpad",
-                "With drafts, such a prompt is padded, and the state would take in the padding.",
-            ),
-            *private("plugin.repairs.first_state", _GDN, "build"),
-        ],
-        uses.delta_net,
-    ),
-    Feature(
-        "The fix for a video's pixels",
-        [
-            Hook(
-                _CONFIG,
-                "plugin.repairs.video_norm:check_config",
-                "On the device, they would be normalized as an image's are.",
-            )
-        ],
-        lambda c: getattr(c.model_config.multimodal_config, "mm_device_do_normalize", False),
-    ),
-    Feature(
-        "The fix for latent attention on a CPU",
-        [
-            Hook(
-                "vllm.model_executor.layers.rotary_embedding.base:RotaryEmbedding.__init__",
-                "plugin.repairs.rotary:after_init",
-                "The CPU's kernel misreads the slices that latent attention gives it.",
-            ),
-            Hook(
-                _CONFIG,
-                "plugin.repairs.amx:choose_latent_attention",
-                "With AMX, it would give nonsense in float16 and stop in float32.",
-            ),
-            *private(
-                "plugin.repairs.rotary", "vllm.model_executor.custom_op:CustomOp", "_forward_method"
-            ),
-        ],
-        lambda c: uses.device("cpu") and uses.latent_attention(c),
-    ),
-    Feature(
-        "The fix for W4A16 on AMX",
-        [
-            Hook(
-                _CPU_START,
-                "plugin.repairs.amx:keep_inputs_exact",
-                "Its inputs would be rounded, and a model with outliers would give nonsense.",
-            ),
-            Hook(
-                "vllm.model_executor.layers.fused_moe.experts.cpu_moe:CPUExpertsInt4.__init__",
-                "plugin.repairs.amx:refuse_rounded_experts",
-                "Its kernel for experts has no exact path.",
-            ),
-        ],
-        lambda c: uses.device("cpu") and any(uses.quantizations(c)),
-    ),
-    Feature(
-        "The request for AMX's registers",
-        [
-            Hook(
-                _CPU_START,
-                "plugin.repairs.amx:request_tiles",
-                "Without it, attention can die of an illegal instruction.",
-            )
-        ],
-        lambda _: uses.device("cpu"),
-        optional=True,  # Most models call oneDNN first, which asks too.
-    ),
-    Feature(
-        "The fix for requests with no LoRA adapter",
-        [
-            Hook(
-                f"vllm.lora.ops.torch_ops.lora_ops:{operator}",
-                "plugin.repairs.lora:expand",
-                "A request with no adapter would get the one in the last slot.",
-                traced=True,
-            )
-            for operator in ("bgmv_expand", "bgmv_expand_slice")
-        ],
-        lambda c: c.lora_config and uses.device("cpu", "npu"),
-    ),
+    *repairs.FEATURES,
     *v0_30.FEATURES,
     # A stat logger, vLLM's public way, would undo --disable-log-stats.
     Feature(
         "The plugin's metrics",
         [
-            Hook(
+            After(
                 "vllm.v1.worker.worker_base:WorkerBase.__init__",
                 "plugin.metrics:after_worker_init",
                 "Workers choose the kernels, and a server can ask only through a named method.",
@@ -535,8 +444,7 @@ def check_config(original: Callable[[Any], None], config: Any) -> None:
     original(config)
 
 
-def check_worker(original: Callable[..., None], worker: Any, *args: Any, **kwargs: Any) -> None:
-    original(worker, *args, **kwargs)
+def check_worker(worker: Any) -> None:
     _require_used(worker.vllm_config)
 
 

@@ -22,10 +22,7 @@ _DRAFT_GAUGES = {
 _REFRESH_SECONDS = 1
 
 
-def after_worker_init(
-    original: Callable[..., None], worker: Any, *args: Any, **kwargs: Any
-) -> None:
-    original(worker, *args, **kwargs)
+def after_worker_init(worker: Any) -> None:
     setattr(worker, _WORKER_METHOD, _kernels)
 
 

@@ -58,8 +58,5 @@ def fold_norms(model: nn.Module) -> None:
             module.fold()
 
 
-def fold_after_reload(
-    original: Callable[..., None], worker: Any, *args: Any, **kwargs: Any
-) -> None:
-    original(worker, *args, **kwargs)
+def fold_after_reload(worker: Any) -> None:
     fold_norms(worker.model_runner.get_model())

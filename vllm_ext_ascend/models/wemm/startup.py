@@ -14,8 +14,7 @@ def _applies(model: "ModelConfig | None") -> bool:
     return model is not None and is_wemm(vars(model.hf_config))
 
 
-def check_config(original: Callable[..., None], config: "VllmConfig") -> None:
-    original(config)
+def check_config(config: "VllmConfig") -> None:
     model = config.model_config
     if not _applies(model):
         return

@@ -3,7 +3,7 @@
 import functools
 
 from vllm_ext_ascend.plugin import uses, v0_30, versions
-from vllm_ext_ascend.plugin.binding import Hook, private
+from vllm_ext_ascend.plugin.binding import After, Hook, private
 
 # vLLM varies the length only if it has a table by batch size. This one stands for "any length".
 ANY_BATCH = (1, 2**31 - 1)
@@ -23,7 +23,7 @@ HOOKS = [
         "The last step before the scheduler is built. vLLM's own way, --scheduler-cls, is taken by "
         "Ascend, and a hook on __init__ would bind too late, since that loads the plugins.",
     ),
-    Hook(
+    After(
         "vllm.v1.worker.worker_base:WorkerBase.__init__",
         "plugin.drafting.pausing:after_worker_init",
         "An engine can ask its workers only through a named method.",

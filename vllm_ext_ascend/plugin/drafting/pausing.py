@@ -10,10 +10,7 @@ from vllm_ext_ascend.patching import wrap
 from vllm_ext_ascend.plugin import drafting, versions
 
 
-def after_worker_init(
-    original: Callable[..., None], worker: Any, *args: Any, **kwargs: Any
-) -> None:
-    original(worker, *args, **kwargs)
+def after_worker_init(worker: Any) -> None:
     if drafting.used(worker.vllm_config):
         setattr(worker, drafting.WORKER_METHOD, functools.partial(_follow_plans, worker))
 

@@ -46,12 +46,11 @@ def refuse_rounded_experts(
     original(experts, *args, **kwargs)
 
 
-def choose_latent_attention(original: Callable[..., None], config: Any) -> None:
+def choose_latent_attention(config: Any) -> None:
     """vLLM gives its AMX kernels every dtype, and they read each as BF16.
 
     A drafter gets a copy of the config, which comes through here too.
     """
-    original(config)
     model, attention = config.model_config, config.attention_config
     if not (current_platform.is_cpu() and torch.cpu._is_amx_tile_supported()):
         return

@@ -23,10 +23,7 @@ def unpad(original: Callable[..., None], scheduler: Any, scheduler_output: Any) 
     original(scheduler, step)
 
 
-def after_builder_init(
-    original: Callable[..., None], builder: Any, *args: Any, **kwargs: Any
-) -> None:
-    original(builder, *args, **kwargs)
+def after_builder_init(builder: Any) -> None:
     builder.supports_update_block_table = False  # Which would skip `build` for most cache groups.
     wrap(builder, "build", functools.partial(_build, builder))
 

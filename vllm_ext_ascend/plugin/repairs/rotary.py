@@ -4,14 +4,12 @@ vLLM's C++ kernel assumes that heads are adjacent in memory, and is wrong from t
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 
-def after_init(original: Callable[..., None], rope: Any, *args: Any, **kwargs: Any) -> None:
-    original(rope, *args, **kwargs)
+def after_init(rope: Any) -> None:
     if rope._forward_method == rope.forward_cpu:
         rope._forward_method = functools.partial(_forward, rope)
 

@@ -3,7 +3,6 @@
 Where vLLM normalizes pixels on the device, it uses the image processor's for videos too.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
@@ -13,8 +12,7 @@ from vllm_ext_ascend.logs import logger
 _KEYS = ("image_mean", "image_std", "rescale_factor", "do_normalize", "do_rescale")
 
 
-def check_config(original: Callable[..., None], config: Any) -> None:
-    original(config)
+def check_config(config: Any) -> None:
     model = config.model_config
     if not getattr(getattr(model, "multimodal_config", None), "mm_device_do_normalize", False):
         return

@@ -7,9 +7,10 @@ import functools
 import os
 
 from vllm_ext_ascend.plugin import uses, versions
-from vllm_ext_ascend.plugin.binding import Feature, Hook, private
+from vllm_ext_ascend.plugin.binding import After, Feature, Hook, private
 
 _OldHook = functools.partial(Hook, when=lambda: versions.before("0.34"))
+_OldAfter = functools.partial(After, when=lambda: versions.before("0.34"))
 _old_names = functools.partial(private, when=lambda: versions.before("0.34"))
 _short_steps = functools.partial(_old_names, "plugin.v0_30.short_steps")
 _V1_RUNNER = "vllm.v1.worker.gpu_model_runner:GPUModelRunner"
@@ -20,9 +21,8 @@ _V2_SAMPLER = "vllm.v1.worker.gpu.spec_decode.rejection_sampler:RejectionSampler
 
 
 def _marlin_rounds_inputs() -> bool:
-    return os.environ.get("VLLM_MARLIN_INPUT_DTYPE", "").lower() == "int8" and versions.before(
-        "0.35"
-    )
+    asked = os.environ.get("VLLM_MARLIN_INPUT_DTYPE", "")
+    return asked.lower() == "int8" and versions.before("0.35")
 
 
 DECISIONS = [
@@ -56,7 +56,7 @@ DECISIONS = [
 ]
 HEADS = _old_names("head.beside", _V1_RUNNER, "execute_model", "sample_tokens")
 DRAFT_HEAD = [
-    _OldHook(
+    _OldAfter(
         f"{proposer}.load_model",
         "draft.install:after_loading",
         "The V1 runner's proposers, which also share the target's head as they load.",
@@ -102,12 +102,12 @@ FEATURES = [
     Feature(
         "The fix for drafts on a gated delta net",
         [
-            _OldHook(
+            _OldAfter(
                 f"{_GDN}.__init__",
                 "plugin.v0_30.short_steps:after_builder_init",
                 "A step with fewer drafts than usual would continue from the wrong state.",
             ),
-            _OldHook(
+            _OldAfter(
                 f"{_V1_RUNNER}.__init__",
                 "plugin.v0_30.short_steps:after_runner_init",
                 "It hides the accepted tokens from a step with no drafts, or after a pause.",
@@ -160,7 +160,7 @@ FEATURES = [
     Feature(
         "The check of the CPU backend's patches",
         [
-            _OldHook(
+            _OldAfter(
                 "vllm.config.vllm:VllmConfig.try_verify_and_update_config",
                 "plugin.v0_30.cpu_engine:check_config",
                 "Without its patches, the CPU backend gives wrong drafts.",

@@ -11,10 +11,9 @@ from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.plugin.v0_30 import cpu_patches
 
 
-def check_config(original: Callable[..., None], config: VllmConfig) -> None:
+def check_config(config: VllmConfig) -> None:
     from vllm.triton_utils import HAS_TRITON
 
-    original(config)
     if config.model_config is None or not current_platform.is_cpu():
         return
     if not uses_mtp(config) and config.model_config.architecture != "LongcatFlashForCausalLM":

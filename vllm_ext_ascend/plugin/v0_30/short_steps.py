@@ -27,10 +27,7 @@ from vllm.v1.attention.backends.utils import mamba_get_block_table_tensor
 from vllm_ext_ascend.patching import wrap
 
 
-def after_builder_init(
-    original: Callable[..., None], builder: Any, *args: Any, **kwargs: Any
-) -> None:
-    original(builder, *args, **kwargs)
+def after_builder_init(builder: Any) -> None:
     cache = builder.kv_cache_spec
     if len(cache.shapes) == 2 and cache.num_speculative_blocks >= builder.num_spec > 0:
         builder.moves_states = True  # The V1 runner turns it off for steps that need no move.
@@ -105,10 +102,7 @@ def convolve(
     return original(full, conv_states, *args, **kwargs)[:, : x.shape[1]].contiguous()
 
 
-def after_runner_init(
-    original: Callable[..., None], runner: Any, *args: Any, **kwargs: Any
-) -> None:
-    original(runner, *args, **kwargs)
+def after_runner_init(runner: Any) -> None:
     if runner.speculative_config and runner.model_config.is_hybrid:
         counts = _AcceptedCounts(runner)
         wrap(runner, "_update_states", counts.remember)

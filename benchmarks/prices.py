@@ -137,7 +137,7 @@ def _prepared(scheme: Scheme, rows: int, columns: int, experts: int = 0) -> tupl
     weight = QuantizedWeight(scheme, codes.char() if scheme.weights == INT8 else codes, scales)
     matmul = Matmul.of(weight, DTYPE)
     kinds = (fitted(kind, matmul) for kind in ascend.kernels(META))
-    kind = next(k for k in kinds if (k.takes_experts if experts else k.takes)(matmul, META))
+    kind = next(k for k in kinds if not k.refusal(matmul, experts=bool(experts)))
     kernel = kind(matmul, META)
     if not experts:
         return kernel, kernel.prepare(weight)

@@ -71,7 +71,7 @@ def on_an_a2(
         return (coarse + fine).float()
     matmul = Matmul.of(held, HALF)
     kinds = (fitted(kind, matmul) for kind in ascend.kernels(CPU))
-    kernel = next(kind(matmul, CPU) for kind in kinds if kind.takes(matmul, CPU))
+    kernel = next(kind(matmul, CPU) for kind in kinds if not kind.refusal(matmul))
     operands = kernel.prepare(held)
     if layer and layer.massive is not None and not layer.expert:
         dim, channels = int(layer.second), loudest_channels(layer.massive)

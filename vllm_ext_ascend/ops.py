@@ -36,7 +36,7 @@ def linear(
     int4: bool,
 ) -> torch.Tensor:
     """Return `x @ W.T + bias` in the dtype of `x`. To `torch.compile` it is one operator."""
-    return torch.ops.ext_ascend.linear.default(x, weight, scale, bias, int4)
+    return _operator(x, weight, scale, bias, int4)
 
 
 def embedding(
@@ -121,15 +121,8 @@ def _refusal(operation: str, **operands: torch.Tensor | None) -> ValueError:
     return ValueError(f"operands do not form an {operation}: {found}")
 
 
-def _fake_linear(x: torch.Tensor, weight: torch.Tensor, *_: object) -> torch.Tensor:
-    return x.new_empty((*x.shape[:-1], weight.shape[0]))
-
-
-_library = dispatch.LIBRARY
-_library.define("linear(Tensor x, Tensor weight, Tensor scale, Tensor? bias, bool int4) -> Tensor")
-_library.impl(
-    "linear",
+_operator = dispatch.define(
+    "linear(Tensor x, Tensor weight, Tensor scale, Tensor? bias, bool int4)",
     lambda x, *others: backend_for(x.device).linear(x, *others),
-    "CompositeExplicitAutograd",
+    lambda x, weight, *_: (*x.shape[:-1], weight.shape[0]),
 )
-torch.library.register_fake("ext_ascend::linear", _fake_linear, lib=_library)

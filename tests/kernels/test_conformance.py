@@ -34,9 +34,8 @@ class Subject:
 
     def kernels(self, weight, dtype, experts=False):
         matmul = Matmul.of(weight, dtype)
-        takes = "takes_experts" if experts else "takes"
         kinds = [fitted(kind, matmul) for kind in self.kinds]
-        kinds = [kind for kind in kinds if getattr(kind, takes)(matmul, self.device)]
+        kinds = [kind for kind in kinds if not kind.refusal(matmul, experts=experts)]
         return [kind(matmul, self.device) for kind in kinds or [Reference] * (not experts)]
 
     def products(self, x, weight, bias):

@@ -129,9 +129,9 @@ def through_vllms_selector():
     schemes = INT4, Scheme(4, 64, zero_points=True), Scheme(8, 64)
     matmuls = [Matmul(scheme, 96, 128, torch.bfloat16, torch.float16) for scheme in schemes]
     torch.cpu._init_amx()  # As a worker does.
-    outside = Vllm.takes(matmuls[0], CPU)
+    outside = not Vllm.refusal(matmuls[0])
     with without_an_engine(torch.bfloat16):
-        taken = [Vllm(matmul, CPU) for matmul in matmuls if Vllm.takes(matmul, CPU)]
+        taken = [Vllm(matmul, CPU) for matmul in matmuls if not Vllm.refusal(matmul)]
         return outside, [(check(kernel).problem, kernel.variant(1)) for kernel in taken]
 
 

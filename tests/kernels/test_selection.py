@@ -157,8 +157,8 @@ def test_the_log_says_why_each_kernel_refuses(monkeypatch):
     with npu_double.installed("A2"), using([PerChannel]):
         for scheme, columns, dtype, reason in (
             (Scheme(8), 64, torch.float32, "float32 inputs"),
-            (Scheme(4), 68, half, "matrix of 16 × 68"),
-            (Scheme(4, 16), 64, half, "linear layer in int4 g16"),
+            (Scheme(4), 68, half, "unaligned int4"),
+            (Scheme(4, 16), 64, half, "groups"),
         ):
             assert (
                 selection.select(Matmul(scheme, 16, columns, dtype, half), CPU).name == "portable"

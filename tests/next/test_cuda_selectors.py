@@ -49,7 +49,7 @@ def linear(scheme, rows, columns):
     weight, dense = random_weight(scheme, rows, columns)
     matmul, x = Matmul.of(weight, HALF), torch.randn(3, columns).to(HALF)
     kind = fitted(Vllm, matmul)
-    assert kind.takes(matmul, CPU)
+    assert not kind.refusal(matmul)
     kernel = kind(matmul, CPU)
     operands = kernel.prepare(weight)
     stored = sum(t.nbytes for t in (weight.codes, weight.scales, weight.zeros) if t is not None)
@@ -74,7 +74,7 @@ def errors_with_and_without_the_lowest_code():
 def fault_at_four_rows(scheme):
     """As a gated delta net's gates may have."""
     matmul = Matmul(scheme, 4, 128, HALF, HALF)
-    return check(Vllm(matmul, CPU)).problem if Vllm.takes(matmul, CPU) else None
+    return None if Vllm.refusal(matmul) else check(Vllm(matmul, CPU)).problem
 
 
 def moe_config(hidden, inner):

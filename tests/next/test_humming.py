@@ -35,7 +35,7 @@ def linear(scheme, dtype=HALF, size=1, kind=Humming):
     x, bias = (torch.randn(shape).mul(size).to(dtype) for shape in ((3, 1024), (rows,)))
     bias /= 8
     kernel = kind(Matmul.of(weight, dtype), CPU)
-    if not kind.takes(kernel.matmul, CPU):
+    if kind.refusal(kernel.matmul):
         return None
     assert check(kernel).problem is None
     return error(kernel.apply(x, kernel.prepare(weight), bias), x.double() @ dense.T + bias)

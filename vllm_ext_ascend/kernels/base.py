@@ -1,8 +1,8 @@
 """What a kernel is: it says which matmuls it takes, prepares a weight once, and multiplies."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
@@ -13,7 +13,8 @@ from vllm_ext_ascend.weights.weight import QuantizedWeight
 HALVES = (torch.bfloat16, torch.float16)
 FLOATS = (*HALVES, torch.float32)
 Operands = Sequence[torch.Tensor]
-_PLAIN_SIDE = 1024  # Every group, block and tile divides it.
+Limits = Iterator[tuple[object, str]]
+LINEARS, EXPERTS = "linear layers", "experts"
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,8 @@ class Kernel(ABC):
     """
 
     name: ClassVar[str]
+    layers: ClassVar[Sequence[str]] = (LINEARS, EXPERTS)
+    dtypes: ClassVar[Sequence[torch.dtype]] = FLOATS  # Of its inputs.
     # Whether `prepare` does work the size of the weight, which rules out doing it for each call.
     repacks: ClassVar[bool] = False
     # Whether `apply` rotates its inputs itself. Any other kernel is given them rotated.
@@ -57,28 +60,19 @@ class Kernel(ABC):
         self.key = f"{self.name}: {matmul}, on {device}"
 
     @classmethod
-    @abstractmethod
-    def takes(cls, matmul: Matmul, device: torch.device) -> bool: ...
+    def limits(cls, matmul: Matmul, experts: bool) -> Limits:
+        """For each case that it cannot take, yield whether this is one, and the case's name."""
+        return iter(())
 
     @classmethod
-    def takes_experts(cls, matmul: Matmul, device: torch.device) -> bool:
-        return cls.takes(matmul, device)
-
-    @classmethod
-    def refusal(cls, matmul: Matmul, device: torch.device, experts: bool = False) -> str | None:
-        """Say why it does not take a matmul, by the one change under which it would."""
-        takes = cls.takes_experts if experts else cls.takes
-        if takes(matmul, device):
-            return None
-        half, plain = torch.float16, replace(matmul, rows=_PLAIN_SIDE, columns=_PLAIN_SIDE)
-        changes = {
-            f"{matmul.dtype} inputs": replace(matmul, dtype=half, scale_dtype=half),
-            f"matrix of {matmul.rows} × {matmul.columns}": plain,
-        }
-        for fault, changed in changes.items():
-            if takes(changed, device):
-                return f"it takes no {fault}".replace("torch.", "")
-        return f"it takes no {'experts' if experts else 'linear layer'} in {matmul.scheme}"
+    def refusal(cls, matmul: Matmul, *, experts: bool = False) -> str | None:
+        """Say why it does not take a matmul, if it does not."""
+        if (layers := EXPERTS if experts else LINEARS) not in cls.layers:
+            return f"it takes no {layers}"
+        if matmul.dtype not in cls.dtypes:
+            return f"it takes no {matmul.dtype} inputs".replace("torch.", "")
+        cases = (case for holds, case in cls.limits(matmul, experts) if holds)
+        return next((f"it takes no {case}" for case in cases), None)
 
     def prepare(self, weight: QuantizedWeight) -> Operands:
         """Return the tensors that `apply` reads. A layer keeps these, and drops the weight."""

@@ -1,5 +1,8 @@
 """Call a kernel on any inputs. To `torch.compile` the call is one opaque operator."""
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
 import torch
 
 from vllm_ext_ascend.kernels.base import Kernel, Operands
@@ -43,37 +46,27 @@ def run(
     return out.view(*shape[:-1], taken.rows)
 
 
-def _run_selected(
-    x: torch.Tensor, operands: Operands, bias: torch.Tensor | None, kernel: str, rows: int
-) -> torch.Tensor:
-    return run(SELECTED[kernel], x, operands, bias)
-
-
-def _fake(
-    x: torch.Tensor, operands: Operands, bias: torch.Tensor | None, kernel: str, rows: int
-) -> torch.Tensor:
-    return x.new_empty((*x.shape[:-1], rows))
-
-
-def _run_experts(
-    x: torch.Tensor, ids: torch.Tensor, stacked: Operands, kernel: str, rows: int
-) -> torch.Tensor:
-    return SELECTED[kernel].apply_experts(x, ids, stacked)
-
-
-def _fake_experts(
-    x: torch.Tensor, ids: torch.Tensor, stacked: Operands, kernel: str, rows: int
-) -> torch.Tensor:
-    return x.new_empty((*ids.shape, rows))
-
-
 # The low-level interface, because `torch.library.custom_op` costs several times more a call.
-LIBRARY = torch.library.Library("ext_ascend", "FRAGMENT")
-LIBRARY.define("matmul(Tensor x, Tensor[] operands, Tensor? bias, str kernel, int rows) -> Tensor")
-LIBRARY.impl("matmul", _run_selected, "CompositeExplicitAutograd")
-torch.library.register_fake("ext_ascend::matmul", _fake, lib=LIBRARY)
-_operator = torch.ops.ext_ascend.matmul.default
-LIBRARY.define("experts(Tensor x, Tensor ids, Tensor[] stacked, str kernel, int rows) -> Tensor")
-LIBRARY.impl("experts", _run_experts, "CompositeExplicitAutograd")
-torch.library.register_fake("ext_ascend::experts", _fake_experts, lib=LIBRARY)
-_experts_operator = torch.ops.ext_ascend.experts.default
+_LIBRARY = torch.library.Library("ext_ascend", "FRAGMENT")
+
+
+def define(schema: str, call: Callable[..., Any], shape: Callable[..., Sequence[int]]) -> Any:
+    """Return a new operator. Its result has that `shape`, and is otherwise like its first input."""
+    name = _LIBRARY.define(f"{schema} -> Tensor")
+    _LIBRARY.impl(name, call, "CompositeExplicitAutograd")
+    torch.library.register_fake(
+        f"ext_ascend::{name}", lambda x, *others: x.new_empty(shape(x, *others)), lib=_LIBRARY
+    )
+    return getattr(torch.ops.ext_ascend, name).default
+
+
+_operator = define(
+    "matmul(Tensor x, Tensor[] operands, Tensor? bias, str kernel, int rows)",
+    lambda x, operands, bias, kernel, rows: run(SELECTED[kernel], x, operands, bias),
+    lambda x, operands, bias, kernel, rows: (*x.shape[:-1], rows),
+)
+_experts_operator = define(
+    "experts(Tensor x, Tensor ids, Tensor[] stacked, str kernel, int rows)",
+    lambda x, ids, stacked, kernel, rows: SELECTED[kernel].apply_experts(x, ids, stacked),
+    lambda x, ids, stacked, kernel, rows: (*ids.shape, rows),
+)

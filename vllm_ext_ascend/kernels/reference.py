@@ -3,7 +3,7 @@
 import torch
 from torch.nn import functional
 
-from vllm_ext_ascend.kernels.base import Matmul, Operands
+from vllm_ext_ascend.kernels.base import Operands
 from vllm_ext_ascend.kernels.blocks import EXPANDED_WEIGHTS, BlockedKernel
 from vllm_ext_ascend.kernels.rotating import shared_rotation, times_blocks
 from vllm_ext_ascend.weights.weight import QuantizedWeight
@@ -13,10 +13,6 @@ class Reference(BlockedKernel):
     name = "portable"
     rotates = True  # It turns the weight back instead.
     most_weights = EXPANDED_WEIGHTS // 4  # It holds several float32 copies of what it expands.
-
-    @classmethod
-    def takes(cls, matmul: Matmul, device: torch.device) -> bool:
-        return True
 
     def prepare_block(self, weight: QuantizedWeight) -> Operands:
         if weight.scheme.rotation:  # Now, since a graph cannot copy it from the host.

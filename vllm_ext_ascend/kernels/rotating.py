@@ -39,12 +39,8 @@ class Rotating(Kernel):
         self.inner: Any = self.kind(_unrotated(matmul), device)
 
     @classmethod
-    def takes(cls, matmul: Matmul, device: torch.device) -> bool:
-        return cls.kind.takes(_unrotated(matmul), device)
-
-    @classmethod
-    def takes_experts(cls, matmul: Matmul, device: torch.device) -> bool:
-        return cls.kind.takes_experts(_unrotated(matmul), device)
+    def refusal(cls, matmul: Matmul, *, experts: bool = False) -> str | None:
+        return cls.kind.refusal(_unrotated(matmul), experts=experts)
 
     def prepare(self, weight: QuantizedWeight) -> Operands:
         self._matrix = shared_rotation(self.matmul.scheme, self.matmul.dtype, self.device)

@@ -57,15 +57,12 @@ def candidates(
     matmul: Matmul, device: torch.device, experts: bool = False, repack: bool = True
 ) -> Iterator[type[Kernel]]:
     kinds = [kind for kind in tuned(device).kernels if repack or not kind.repacks]
-    return _taking(kinds, matmul, device, experts)
+    return _taking(kinds, matmul, experts)
 
 
-def _taking(
-    kinds: Sequence[type[Kernel]], matmul: Matmul, device: torch.device, experts: bool
-) -> Iterator[type[Kernel]]:
+def _taking(kinds: Sequence[type[Kernel]], matmul: Matmul, experts: bool) -> Iterator[type[Kernel]]:
     for kind in (fitted(kind, matmul) for kind in kinds):
-        takes = kind.takes_experts if experts else kind.takes
-        if not is_skipped(kind.name) and takes(matmul, device):
+        if not (is_skipped(kind.name) or kind.refusal(matmul, experts=experts)):
             yield kind
 
 
@@ -95,7 +92,7 @@ def refusals(matmul: Matmul, device: torch.device, experts: bool = False) -> str
     """Say why each of a device's own kernels does not take a matmul."""
     names: dict[str, dict[str, None]] = {}
     for kind in tuned(device).kernels:
-        if reason := fitted(kind, matmul).refusal(matmul, device, experts):
+        if reason := fitted(kind, matmul).refusal(matmul, experts=experts):
             names.setdefault(reason, {})[kind.name] = None
     return "; ".join(f"{', '.join(each)}: {reason}" for reason, each in names.items())
 
@@ -116,7 +113,7 @@ def expected_kernel(
         int4 = schemes == {W4A8} and all(map(W4A8Kernel.takes_unpadded, matmuls))
         if experts and chip != "310P" and (int4 or schemes == {W8A8}):
             return f"vllm-ascend's {'W4A8' if int4 else 'W8A8'}"
-        taking = _taking(ascend.kernels(device), matmuls[0], device, experts)
+        taking = _taking(ascend.kernels(device), matmuls[0], experts)
         return next((kind.name for kind in taking), None if experts else Reference.name)
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch.nn import functional
 
-from vllm_ext_ascend.kernels.base import Kernel, Matmul, Operands
+from vllm_ext_ascend.kernels.base import Kernel, Operands
 
 
 class Kept(NamedTuple):
@@ -28,10 +28,6 @@ class Split(Kernel):
         super().__init__(inner.matmul, inner.device)
         self._inner, self._by_rows = inner, kept.dim == 0
         self._tensors = [tensor.to(self.device, copy=True) for tensor in self._made(kept)]
-
-    @classmethod
-    def takes(cls, matmul: Matmul, device: torch.device) -> bool:
-        return False
 
     def rewrite(self, kept: Kept | None) -> None:
         """Write in place, where a graph reads. With nothing `kept`, `inner` does it all."""

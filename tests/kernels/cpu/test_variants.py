@@ -380,8 +380,8 @@ def test_it_passes_its_check_with_no_matmul_in_front(scheme, experts):
 )
 def test_it_refuses_what_it_cannot_compute(scheme, columns):
     matmul = Matmul(scheme, 16, columns, torch.bfloat16, torch.bfloat16)
-    assert not CpuKernel.takes(matmul, CPU)
-    assert not CpuKernel.takes_experts(matmul, CPU)
+    assert CpuKernel.refusal(matmul)
+    assert CpuKernel.refusal(matmul, experts=True)
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="it needs a compiler for x86")

@@ -5,7 +5,7 @@ from torch.nn import functional
 
 from vllm_ext_ascend.kernels.ascend.chips import chip
 from vllm_ext_ascend.kernels.ascend.operands import factors
-from vllm_ext_ascend.kernels.base import HALVES, Matmul, Operands
+from vllm_ext_ascend.kernels.base import HALVES, LINEARS, Limits, Matmul, Operands
 from vllm_ext_ascend.kernels.blocks import EXPANDED_WEIGHTS, BlockedKernel
 from vllm_ext_ascend.weights.packing import nibble_values
 from vllm_ext_ascend.weights.weight import QuantizedWeight
@@ -13,15 +13,12 @@ from vllm_ext_ascend.weights.weight import QuantizedWeight
 
 class Expanded(BlockedKernel):
     name = "expanded"
+    layers, dtypes = (LINEARS,), HALVES
     most_weights = EXPANDED_WEIGHTS
 
     @classmethod
-    def takes(cls, matmul: Matmul, device: torch.device) -> bool:
-        return matmul.dtype in HALVES and (matmul.scheme.fp8 or not matmul.scheme.floating)
-
-    @classmethod
-    def takes_experts(cls, matmul: Matmul, device: torch.device) -> bool:
-        return False
+    def limits(cls, matmul: Matmul, experts: bool) -> Limits:
+        yield matmul.scheme.floating and not matmul.scheme.fp8, "FP4"
 
     def prepare_block(self, weight: QuantizedWeight) -> Operands:
         if weight.scheme.fp8:

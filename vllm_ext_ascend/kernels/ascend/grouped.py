@@ -1,6 +1,7 @@
 """`npu_grouped_matmul`: for routed experts, and as the one operator that takes groups of 16."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 import torch
 
@@ -14,7 +15,14 @@ from vllm_ext_ascend.kernels.ascend.operands import (
     trimmed,
     vendor_bias,
 )
-from vllm_ext_ascend.kernels.base import Matmul, Operands, stack_each
+from vllm_ext_ascend.kernels.base import (
+    EXPERTS,
+    LINEARS,
+    Limits,
+    Matmul,
+    Operands,
+    stack_each,
+)
 from vllm_ext_ascend.weights.weight import QuantizedWeight
 
 
@@ -26,6 +34,7 @@ class Grouped(VendorKernel):
     """
 
     name = "grouped"
+    layers: ClassVar[Sequence[str]] = (LINEARS, EXPERTS)
     repacks = True
 
     def __init__(self, matmul: Matmul, device: torch.device) -> None:
@@ -34,15 +43,11 @@ class Grouped(VendorKernel):
         self._no_offsets: dict[torch.Size, torch.Tensor] = {}
 
     @classmethod
-    def takes(cls, matmul: Matmul, device: torch.device) -> bool:
-        scheme = matmul.scheme
-        if scheme.floating or (scheme.group == 16 and chip() == "950"):
-            return False
-        return cls.fits(matmul) and matmul.columns * (1 + _splits(matmul)) <= LONGEST
-
-    @classmethod
-    def takes_experts(cls, matmul: Matmul, device: torch.device) -> bool:
-        return Grouped.takes(matmul, device) and matmul.rows <= LONGEST // 64 * 64
+    def limits(cls, matmul: Matmul, experts: bool) -> Limits:
+        yield matmul.scheme.floating, "floating-point weights"
+        yield matmul.scheme.group == 16 and chip() == "950", "groups of 16 on the 950"
+        yield _splits(matmul) and 2 * matmul.columns > LONGEST, "int8 in groups of so many columns"
+        yield from super().limits(matmul, experts)
 
     def prepare_block(self, weight: QuantizedWeight) -> Operands:
         return self._with_offsets([tensor[None].contiguous() for tensor in self._lay_out(weight)])
@@ -121,15 +126,13 @@ class GroupedApart(Grouped):
     """
 
     name = "grouped apart"
+    layers = (EXPERTS,)
 
     @classmethod
-    def takes(cls, matmul: Matmul, device: torch.device) -> bool:
-        return False
-
-    @classmethod
-    def takes_experts(cls, matmul: Matmul, device: torch.device) -> bool:
-        offsets = _splits(matmul) or (matmul.scheme.zero_points and bool(matmul.scheme.group))
-        return offsets and super().takes_experts(matmul, device)
+    def limits(cls, matmul: Matmul, experts: bool) -> Limits:
+        offsets = _splits(matmul) or (matmul.scheme.zero_points and matmul.scheme.group)
+        yield not offsets, "weights without an offset for each group"
+        yield from super().limits(matmul, experts)
 
     def prepare_experts(self, stacked: QuantizedWeight) -> Operands:
         codes, scales, offsets = super().prepare_experts(stacked)

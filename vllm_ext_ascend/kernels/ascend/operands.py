@@ -1,10 +1,12 @@
 """What the vendor's matmul operators ask of their operands."""
 
 import sys
+from collections.abc import Sequence
+from typing import ClassVar
 
 import torch
 
-from vllm_ext_ascend.kernels.base import HALVES, Matmul
+from vllm_ext_ascend.kernels.base import HALVES, LINEARS, Limits, Matmul
 from vllm_ext_ascend.kernels.blocks import BlockedKernel
 from vllm_ext_ascend.weights.packing import pack_nibbles
 from vllm_ext_ascend.weights.weight import QuantizedWeight, widen
@@ -16,14 +18,13 @@ _NZ = 29
 class VendorKernel(BlockedKernel):
     most_rows = LONGEST
     slack = 0.01  # The MSD templates split x into a few short integers.
+    layers: ClassVar[Sequence[str]] = (LINEARS,)
+    dtypes = HALVES
 
     @classmethod
-    def fits(cls, matmul: Matmul) -> bool:
-        return matmul.dtype in HALVES and matmul.columns <= LONGEST
-
-    @classmethod
-    def takes_experts(cls, matmul: Matmul, device: torch.device) -> bool:
-        return False
+    def limits(cls, matmul: Matmul, experts: bool) -> Limits:
+        yield matmul.columns > LONGEST, f"matrix of over {LONGEST} columns"
+        yield experts and matmul.rows > LONGEST // 64 * 64, "experts of so many rows"
 
 
 def words(packed: torch.Tensor) -> torch.Tensor:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from vllm_ext_ascend.kernels.ascend.operands import VendorKernel, factors, vendor_bias, words
-from vllm_ext_ascend.kernels.base import Matmul, Operands
+from vllm_ext_ascend.kernels.base import Limits, Matmul, Operands
 from vllm_ext_ascend.weights.weight import QuantizedWeight
 
 _GROUP = 16
@@ -17,14 +17,13 @@ class Paired(VendorKernel):
     name = "paired"
 
     @classmethod
-    def takes(cls, matmul: Matmul, device: torch.device) -> bool:
+    def limits(cls, matmul: Matmul, experts: bool) -> Limits:
+        scheme, columns = matmul.scheme, matmul.columns
+        yield (scheme.bits, scheme.group, scheme.floating) != (4, _GROUP, False), str(scheme)
         # The documents want a packed axis to be a multiple of 8, and are unclear on which one.
-        aligned = matmul.columns % (2 * _GROUP) == matmul.rows % 8 == 0
-        scheme = (matmul.scheme.bits, matmul.scheme.group) == (
-            4,
-            _GROUP,
-        ) and not matmul.scheme.floating
-        return scheme and aligned and matmul.columns > 2 * _GROUP and cls.fits(matmul)
+        yield matmul.rows % 8, "rows that are no multiple of 8"
+        yield (columns % (2 * _GROUP) or columns <= 2 * _GROUP, f"matrix of {columns} columns")
+        yield from super().limits(matmul, experts)
 
     def prepare_block(self, weight: QuantizedWeight) -> Operands:
         terms = factors(weight, self.matmul.dtype)

@@ -15,7 +15,13 @@ from vllm_ext_ascend.kernels.ascend.operands import (
     vendor_bias,
 )
 from vllm_ext_ascend.kernels.ascend.weight_quant import MSD_TOKENS, PerChannel
-from vllm_ext_ascend.kernels.base import Matmul, Operands, stack_each
+from vllm_ext_ascend.kernels.base import (
+    EXPERTS,
+    Limits,
+    Matmul,
+    Operands,
+    stack_each,
+)
 from vllm_ext_ascend.kernels.rotating import shared_rotation
 from vllm_ext_ascend.weights.scheme import INT8, W8A8, Inputs, Scheme
 from vllm_ext_ascend.weights.weight import QuantizedWeight, widen
@@ -27,11 +33,12 @@ class Rounding(VendorKernel):
     scheme: ClassVar[Scheme] = W8A8
 
     @classmethod
-    def suits(cls, matmul: Matmul) -> bool:
-        if not cls.rotates:
-            return matmul.scheme == cls.scheme
-        fused = int8_experts.rotates_as_it_rounds(matmul.columns)
-        return fused and bool(matmul.scheme.rotation) and matmul.scheme.unrotated == cls.scheme
+    def limits(cls, matmul: Matmul, experts: bool) -> Limits:
+        scheme, columns = matmul.scheme, matmul.columns
+        yield (scheme.unrotated, bool(scheme.rotation)) != (cls.scheme, cls.rotates), str(scheme)
+        unfused = cls.rotates and not int8_experts.rotates_as_it_rounds(columns)
+        yield unfused, f"rotation of {columns} columns on this chip"
+        yield from super().limits(matmul, experts)
 
     def _prepare_rounding(self) -> None:
         scheme, dtype = self.matmul.scheme, self.matmul.dtype
@@ -49,10 +56,6 @@ class Quant(Rounding):
 
     name = "quant"
     repacks = True
-
-    @classmethod
-    def takes(cls, matmul: Matmul, device: torch.device) -> bool:
-        return cls.suits(matmul) and cls.fits(matmul)
 
     def prepare_block(self, weight: QuantizedWeight) -> Operands:
         self._prepare_rounding()
@@ -79,9 +82,10 @@ class QuantIfFaster(PerChannel):
     name = Quant.name
 
     @classmethod
-    def takes(cls, matmul: Matmul, device: torch.device) -> bool:
+    def limits(cls, matmul: Matmul, experts: bool) -> Limits:
         allowed = matmul.scheme.weights == INT8 and matmul.scheme.inputs is Inputs.INT8_IF_FASTER
-        return allowed and super().takes(matmul, device)
+        yield not allowed, str(matmul.scheme)
+        yield from super().limits(matmul, experts)
 
     def prepare_block(self, weight: QuantizedWeight) -> Operands:
         return [*super().prepare_block(weight), widen(weight.scales).view(-1)]
@@ -106,14 +110,7 @@ class QuantIfFaster(PerChannel):
 
 class GroupedQuant(Rounding, Grouped):
     name = "grouped quant"
-
-    @classmethod
-    def takes(cls, matmul: Matmul, device: torch.device) -> bool:
-        return False
-
-    @classmethod
-    def takes_experts(cls, matmul: Matmul, device: torch.device) -> bool:
-        return cls.suits(matmul) and Grouped.takes_experts(matmul, device)
+    layers: ClassVar[Sequence[str]] = (EXPERTS,)
 
     def prepare_experts(self, stacked: QuantizedWeight) -> Operands:
         self._prepare_rounding()
@@ -139,9 +136,9 @@ class GroupedDequant(GroupedQuant):
     name = "grouped dequant"
 
     @classmethod
-    def takes_experts(cls, matmul: Matmul, device: torch.device) -> bool:
-        aligned = matmul.rows % 16 == matmul.columns % 16 == 0
-        return aligned and super().takes_experts(matmul, device)
+    def limits(cls, matmul: Matmul, experts: bool) -> Limits:
+        yield from super().limits(matmul, experts)
+        yield matmul.rows % 16 or matmul.columns % 16, "side that is no multiple of 16"
 
     def _lay_out(self, weight: QuantizedWeight) -> Operands:
         return [weight.codes, widen(weight.scales).view(-1)]

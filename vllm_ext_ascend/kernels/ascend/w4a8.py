@@ -7,9 +7,16 @@ from dataclasses import replace
 import torch
 
 from vllm_ext_ascend.kernels.ascend.int8_experts import FUSED_COLUMNS
-from vllm_ext_ascend.kernels.ascend.operands import LONGEST, in_nz, padded
+from vllm_ext_ascend.kernels.ascend.operands import in_nz, padded
 from vllm_ext_ascend.kernels.ascend.quant import GroupedQuant
-from vllm_ext_ascend.kernels.base import HALVES, Matmul, Operands, stack_each
+from vllm_ext_ascend.kernels.base import (
+    EXPERTS,
+    LINEARS,
+    Limits,
+    Matmul,
+    Operands,
+    stack_each,
+)
 from vllm_ext_ascend.weights.packing import pack_nibbles
 from vllm_ext_ascend.weights.scheme import W4A8
 from vllm_ext_ascend.weights.weight import QuantizedWeight, widen
@@ -25,7 +32,7 @@ class W4A8Kernel(GroupedQuant):
     """
 
     name = "w4a8"
-    scheme = W4A8
+    layers, scheme = (LINEARS, EXPERTS), W4A8
 
     def __init__(self, matmul: Matmul, device: torch.device) -> None:
         super().__init__(matmul, device)
@@ -40,15 +47,11 @@ class W4A8Kernel(GroupedQuant):
         return next((count for count in counts if not matmul.columns % (count * unit)), None)
 
     @classmethod
-    def takes(cls, matmul: Matmul, device: torch.device) -> bool:
-        if matmul.dtype not in HALVES or not (parts := cls._count_parts(matmul)):
-            return False
-        return cls.suits(replace(matmul, columns=matmul.columns // parts))
-
-    @classmethod
-    def takes_experts(cls, matmul: Matmul, device: torch.device) -> bool:
-        whole = cls._count_parts(matmul) == 1 and matmul.rows <= LONGEST // 64 * 64
-        return whole and cls.takes(matmul, device)
+    def limits(cls, matmul: Matmul, experts: bool) -> Limits:
+        parts = cls._count_parts(matmul)
+        yield from super().limits(replace(matmul, columns=matmul.columns // (parts or 1)), experts)
+        yield not parts, f"columns that do not divide into equal multiples of {_ALIGNMENT}"
+        yield experts and parts != 1, "experts of so many columns"
 
     @classmethod
     def takes_unpadded(cls, matmul: Matmul) -> bool:

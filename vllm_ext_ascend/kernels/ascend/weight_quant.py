@@ -19,7 +19,7 @@ from vllm_ext_ascend.kernels.ascend.operands import (
     vendor_bias,
     words,
 )
-from vllm_ext_ascend.kernels.base import Matmul, Operands
+from vllm_ext_ascend.kernels.base import Limits, Matmul, Operands
 from vllm_ext_ascend.weights.weight import QuantizedWeight
 
 MSD_TOKENS = 64  # For one scale a row.
@@ -31,14 +31,14 @@ class PerChannel(VendorKernel):
     name = "weight-quant"
 
     @classmethod
-    def takes(cls, matmul: Matmul, device: torch.device) -> bool:
+    def limits(cls, matmul: Matmul, experts: bool) -> Limits:
         scheme = matmul.scheme
-        if scheme.group or matmul.rows < 2 or not cls.fits(matmul):
-            return False
-        if scheme.floating:
-            return scheme.fp8 and chip() == "950"
-        aligned = matmul.columns % 8 == matmul.rows % 8 == 0
-        return scheme.bits == 8 or (aligned and chip() != "310P")
+        yield scheme.group, "groups"
+        yield scheme.floating and not (scheme.fp8 and chip() == "950"), f"{scheme} on this chip"
+        yield scheme.bits == 4 and chip() == "310P", "int4 on the 310P"
+        yield scheme.bits == 4 and (matmul.rows % 8 or matmul.columns % 8), "unaligned int4"
+        yield matmul.rows < 2, "single row"
+        yield from super().limits(matmul, experts)
 
     def prepare_block(self, weight: QuantizedWeight) -> Operands:
         codes = words(weight.codes) if weight.scheme.bits == 4 else weight.codes
@@ -80,11 +80,12 @@ class PerGroup(VendorKernel):
         self._two_calls = has_msd and large
 
     @classmethod
-    def takes(cls, matmul: Matmul, device: torch.device) -> bool:
-        if matmul.scheme.bits == 4 and chip() == "310P":  # Its operator reads int8 alone.
-            return False
-        group = matmul.scheme.group or 0
-        return 32 <= group < matmul.columns and not matmul.scheme.floating and cls.fits(matmul)
+    def limits(cls, matmul: Matmul, experts: bool) -> Limits:
+        group = matmul.scheme.group or matmul.columns
+        yield not 32 <= group < matmul.columns, "groups below 32, or of whole rows"
+        yield matmul.scheme.floating, "floating-point weights"
+        yield matmul.scheme.bits == 4 and chip() == "310P", "int4 on the 310P"
+        yield from super().limits(matmul, experts)
 
     def prepare_block(self, weight: QuantizedWeight) -> Operands:
         weight = padded(weight, 64)

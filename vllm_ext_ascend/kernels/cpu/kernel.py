@@ -4,7 +4,13 @@ from collections.abc import Sequence
 
 import torch
 
-from vllm_ext_ascend.kernels.base import FLOATS, Kernel, Matmul, Operands
+from vllm_ext_ascend.kernels.base import (
+    FLOATS,
+    Kernel,
+    Limits,
+    Matmul,
+    Operands,
+)
 from vllm_ext_ascend.kernels.cpu import torch_operator, tuning
 from vllm_ext_ascend.kernels.cpu.library import Library, NativeMatmul, Variant, load
 from vllm_ext_ascend.weights.scheme import BITS, GROUPS, ROTATIONS
@@ -25,15 +31,13 @@ class CpuRowsKernel(Kernel):
         self.choice = tuning.choose(self._native.library, matmul, self.repacks)
 
     @classmethod
-    def takes(cls, matmul: Matmul, device: torch.device) -> bool:
+    def limits(cls, matmul: Matmul, experts: bool) -> Limits:
         scheme, columns = matmul.scheme, matmul.columns
-        codes = scheme.bits in BITS and not (scheme.floating and scheme.zero_points)
-        floats = matmul.dtype in FLOATS and matmul.scale_dtype in FLOATS
-        blocks = all(
-            width is None or (width in widths and not columns % width)
-            for width, widths in ((scheme.group, GROUPS), (scheme.rotation, ROTATIONS))
-        )
-        return codes and floats and blocks and columns > 0
+        yield scheme.bits not in BITS or (scheme.floating and scheme.zero_points), str(scheme)
+        yield matmul.scale_dtype not in FLOATS, f"{matmul.scale_dtype} scales"
+        yield columns < 1, "empty rows"
+        for width, widths in ((scheme.group, GROUPS), (scheme.rotation, ROTATIONS)):
+            yield width and (width not in widths or columns % width), f"blocks of {width} here"
 
     def prepare(self, weight: QuantizedWeight) -> Operands:
         return [tensor.contiguous() for tensor in super().prepare(weight)]

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from packaging.version import Version
 
-from vllm_ext_ascend.kernels.base import HALVES, Kernel, Matmul, Operands
+from vllm_ext_ascend.kernels.base import HALVES, LINEARS, Kernel, Limits, Matmul, Operands
 from vllm_ext_ascend.planning.chips import FUSED_ROTATION
 from vllm_ext_ascend.weights.packing import words_of_codes
 from vllm_ext_ascend.weights.rotation import norm_of_rotation
@@ -105,6 +105,7 @@ class Humming(Kernel):
     name = "humming"
     repacks = True
     rotates = True
+    layers, dtypes = (LINEARS,), HALVES  # vLLM's own layer of experts calls Humming for those.
 
     def __init__(self, matmul: Matmul, device: torch.device) -> None:
         super().__init__(matmul, device)
@@ -114,16 +115,12 @@ class Humming(Kernel):
         self._compute = json.dumps({"gemm_type": "dense", "use_batch_invariant": self._invariant})
 
     @classmethod
-    def takes(cls, matmul: Matmul, device: torch.device) -> bool:
+    def limits(cls, matmul: Matmul, experts: bool) -> Limits:
         scheme = matmul.scheme
         rotated = scheme.rotation and not (scheme.group or scheme.zero_points or scheme.floating)
-        wanted = rotated or (scheme.floating and scheme.group in GROUPS)
-        return bool(wanted) and is_aligned(matmul) and matmul.dtype in HALVES and is_installed()
-
-    @classmethod
-    def takes_experts(cls, matmul: Matmul, device: torch.device) -> bool:
-        """vLLM's own layer of experts calls Humming for those."""
-        return False
+        yield not (rotated or (scheme.floating and scheme.group in GROUPS)), str(scheme)
+        yield not is_aligned(matmul), "rows or columns that are not whole units of 16 bytes"
+        yield not is_installed(), f"weights without humming-kernels {OLDEST} or later"
 
     def prepare(self, weight: QuantizedWeight) -> Operands:
         """Each layer has its own locks, so that a reload restores them and streams share none."""

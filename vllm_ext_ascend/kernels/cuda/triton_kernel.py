@@ -10,7 +10,7 @@ import torch
 import triton
 from torch.nn import functional
 
-from vllm_ext_ascend.kernels.base import FLOATS, HALVES, Matmul, Operands
+from vllm_ext_ascend.kernels.base import HALVES, Limits, Matmul, Operands
 from vllm_ext_ascend.kernels.blocks import EXPANDED_WEIGHTS, BlockedKernel
 from vllm_ext_ascend.kernels.cuda import triton_code
 from vllm_ext_ascend.weights.scheme import FP8, GROUPS, INT8, Scheme
@@ -67,8 +67,8 @@ class Triton(BlockedKernel):
         self._early = launches_early(device)
 
     @classmethod
-    def takes(cls, matmul: Matmul, device: torch.device) -> bool:
-        return matmul.scheme.weights in _SCHEMES and matmul.dtype in FLOATS
+    def limits(cls, matmul: Matmul, experts: bool) -> Limits:
+        yield matmul.scheme.weights not in _SCHEMES, str(matmul.scheme)
 
     def apply_block(
         self, x: torch.Tensor, operands: Operands, bias: torch.Tensor | None

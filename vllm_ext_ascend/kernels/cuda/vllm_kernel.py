@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from vllm_ext_ascend.kernels.base import HALVES, Kernel, Matmul, Operands
+from vllm_ext_ascend.kernels.base import HALVES, LINEARS, Kernel, Limits, Matmul, Operands
 from vllm_ext_ascend.kernels.cuda.humming import Humming, is_aligned, rotation_gain
 from vllm_ext_ascend.kernels.selection import is_skipped
 from vllm_ext_ascend.weights.packing import codes_of_values, words_of_codes
@@ -43,12 +43,13 @@ class HummingCutlass(Humming):
     name = "humming_cutlass"
 
     @classmethod
-    def takes(cls, matmul: Matmul, device: torch.device) -> bool:
-        scheme = matmul.scheme
-        fits = scheme.bits == 8 and scheme.inputs is Inputs.INT8 and not matmul.rows % 16
-        usable = fits and "vllm" in sys.modules and not is_skipped(Humming.name)
-        on_humming = usable and super().takes(matmul, device)
-        return on_humming and torch.cuda.get_device_capability()[0] == 9
+    def limits(cls, matmul: Matmul, experts: bool) -> Limits:
+        yield (matmul.scheme.bits, matmul.scheme.inputs) != (8, Inputs.INT8), str(matmul.scheme)
+        yield matmul.rows % 16, "rows that are no multiple of 16"
+        usable = "vllm" in sys.modules and not is_skipped(Humming.name)
+        yield not usable, "weights outside vLLM, or with humming skipped"
+        yield from super().limits(matmul, experts)
+        yield torch.cuda.get_device_capability()[0] != 9, "GPU but sm_90"
 
     def prepare(self, weight: QuantizedWeight) -> Operands:
         scales = weight.scales.float() * rotation_gain(weight.scheme)
@@ -64,6 +65,7 @@ class HummingCutlass(Humming):
 
 class Vllm(Kernel):
     name = "vllm"
+    layers, dtypes = (LINEARS,), HALVES
     repacks = True
 
     def __init__(self, matmul: Matmul, device: torch.device) -> None:
@@ -71,25 +73,18 @@ class Vllm(Kernel):
         self._forms: list[_Form] = []
 
     @classmethod
-    def takes(cls, matmul: Matmul, device: torch.device) -> bool:
-        # Its parameters ask for their rank, so it serves only inside an engine.
-        state = sys.modules.get("vllm.distributed.parallel_state")
-        if not (state and state.model_parallel_is_initialized() and matmul.dtype in HALVES):
-            return False
-        if matmul.scheme.floating and matmul.scheme.weights != FP8:
-            return False
-        if matmul.columns % 8 or (matmul.scheme.zero_points and matmul.rows % 8):
-            return False
+    def limits(cls, matmul: Matmul, experts: bool) -> Limits:
+        # Its parameters ask for their rank.
+        state, scheme = sys.modules.get("vllm.distributed.parallel_state"), matmul.scheme
+        yield not (state and state.model_parallel_is_initialized()), "weights outside an engine"
+        yield scheme.floating and scheme.weights != FP8, str(scheme)
+        yield matmul.columns % 8 or (scheme.zero_points and matmul.rows % 8), "unaligned matrix"
         try:
-            scheme, _ = _build(matmul, torch.device("meta"))
+            chosen = type(_chosen(_build(matmul, torch.device("meta"))[0])).__name__
         except (AssertionError, ValueError):  # No engine is being built, or no kernel takes it.
-            return False
-        # vLLM selects Humming for shapes that Humming then refuses.
-        return is_aligned(matmul) or not type(_chosen(scheme)).__name__.startswith("Humming")
-
-    @classmethod
-    def takes_experts(cls, matmul: Matmul, device: torch.device) -> bool:
-        return False
+            yield True, f"{scheme} of this shape on this GPU"
+        else:  # vLLM selects Humming for shapes that Humming then refuses.
+            yield chosen.startswith("Humming") and not is_aligned(matmul), "unaligned matrix"
 
     def prepare(self, weight: QuantizedWeight) -> Operands:
         scheme, layer = _build(self.matmul, self.device)

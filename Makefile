@@ -78,6 +78,8 @@ families: setup $(NEXT)/.ready
 	$(BIN)/python -m tests.families.planned
 	$(BIN)/python -m tests.families.flagships
 	PYTHONDONTWRITEBYTECODE= $(NEXT)/bin/python -m tests.families.flagships
+	$(BIN)/pytest tests/families/variants/test_gpt_oss.py
+	$(NEXT_PYTEST) tests/families/variants
 
 lint: setup
 	$(BIN)/ruff check .

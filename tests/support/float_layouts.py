@@ -81,10 +81,16 @@ def _ct_nvfp4(matrix, _):
     return tensors | {"weight_global_scale": 1 / factor[None]}, values
 
 
-def _ct_mxfp4(matrix, _):
+def mxfp4(matrix):
+    """Return codes, exponents and values."""
     exponents = (_largest(matrix, (1, 32)) / 6).log2().ceil()
     codes, values = _fp4(matrix, _spread(exponents.exp2(), (1, 32), matrix.shape))
-    return {"weight_packed": codes, "weight_scale": (exponents + 127).byte()}, values
+    return codes, (exponents + 127).byte(), values
+
+
+def _ct_mxfp4(matrix, _):
+    codes, exponents, values = mxfp4(matrix)
+    return {"weight_packed": codes, "weight_scale": exponents}, values
 
 
 def _modelopt(matrix, _):

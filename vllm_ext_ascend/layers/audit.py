@@ -61,6 +61,7 @@ def check_loading(
         idle: set[str] = set()
 
         def converted(checked: Weights) -> Weights:
+            checked = quirks.split_dense_stacks(model, checked)
             sound = quirks.place_routing_biases(model, _sound(checked, config, idle))
             return converter(sound) if converter else sound
 

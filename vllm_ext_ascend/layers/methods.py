@@ -8,7 +8,6 @@ from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBa
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.platforms import current_platform
 
-from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.kernels.ascend.chips import chip
 from vllm_ext_ascend.layers import dense, quirks
 from vllm_ext_ascend.layers.experts.method import KernelExpertsMethod
@@ -35,10 +34,6 @@ def method_for(
             weights = ExpertWeights(layout, projections, options, layer.ckpt_down_proj_name)
             return _experts_method(weights, layer, ascend_options)
         if options.int8_weights:
-            if layer.moe_config.has_bias:
-                raise InputError(
-                    f'{prefix} has biases, which no kernel for int8 experts takes; drop "weights"'
-                )
             return _experts_method(RoundedExpertWeights(prefix, options), layer, ascend_options)
     if options.on_ascend:
         return _ascends_dense_method(layer, ascend_options)

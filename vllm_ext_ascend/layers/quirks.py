@@ -9,9 +9,11 @@ from vllm.config import get_current_vllm_config_or_none
 from vllm.distributed import get_tp_group
 
 from vllm_ext_ascend.files.loading import Weights, require_shape
+from vllm_ext_ascend.layers.experts.method import LoadsExpertWeights
 from vllm_ext_ascend.planning import anatomy
 from vllm_ext_ascend.planning.roles import ROUTERS, is_read_raw
 from vllm_ext_ascend.weights.layout import StoredModule
+from vllm_ext_ascend.weights.stacks import STACK
 
 _GROUPS = ("mamba_n_groups", "n_groups")
 _ROUTING_BIAS = "e_score_correction_bias"
@@ -54,6 +56,19 @@ def place_routing_biases(model: nn.Module, weights: Weights) -> Weights:
                 bias.data.copy_(tensor)
                 continue
         yield name, tensor
+
+
+def split_dense_stacks(model: nn.Module, weights: Weights) -> Weights:
+    """gpt-oss copies a dense stack past the layer's loader, but not an expert that comes alone."""
+    methods: list[Any] = [getattr(layer, "quant_method", None) for layer in model.modules()]
+    ours = any(isinstance(each, LoadsExpertWeights) and each.moe.has_bias for each in methods)
+    for name, tensor in weights:
+        if ours and (match := STACK.fullmatch(name)) and match[3] in ("", "_bias"):
+            leaf = "bias" if match[3] else "weight"
+            for index, one in enumerate(tensor):
+                yield f"{match[1]}.{index}.{match[2]}.{leaf}", one
+        else:
+            yield name, tensor
 
 
 class DividedActivation(nn.Module):

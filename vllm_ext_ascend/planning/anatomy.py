@@ -20,7 +20,6 @@ _STACKED = re.compile(r"experts\.(gate_up|up|down)_proj$|moe\.(in|out)put_linear
 _NOT_HELD = re.compile(r"\.(inv_freq|(cos|sin)_cached|position_ids|attn\.(masked_)?bias)$")
 _NUMBER = re.compile(r"\.(\d+)\.")
 _LLAMA_4_PERMUTES = ("weight", "weight_packed", "weight_scale")
-_MXFP4_BYTES = 1 / 2 + 1 / 32
 
 
 class Kind(enum.Enum):
@@ -106,7 +105,6 @@ def layers_of(stored: Stored) -> list[Layer]:
             # Some families store the inputs first.
             turned = shape[1 if down else 2] != stored.value("hidden_size")
             rows, columns = shape[:0:-1] if turned else shape[1:]
-            item = _MXFP4_BYTES if stored.method == "mxfp4" else item
             count = min(shape[0], stored.experts or shape[0])
             add(base, Kind.EXPERTS, (rows, columns), count, item=item)
         elif len(shape) == 2 and base != name:
@@ -115,6 +113,7 @@ def layers_of(stored: Stored) -> list[Layer]:
             add(base, kind, (shape[turned], shape[not turned]), item=item)
         else:
             kind = Kind.EXPERTS if ".experts." in name and len(shape) > 1 else Kind.OTHER
+            kind = Kind.EXPERTS if roles.is_expert(name) else kind  # One expert's bias.
             first = shape[0] if shape else 1
             size = (first, math.prod(shape[1:]))
             wide = 4 if name.endswith(".A_log") else None  # Mamba keeps it in float32.

@@ -51,7 +51,7 @@ def check_loader(stored: Stored, launch: Launch, loader: Loader, chip: str) -> N
         return
     method, flag = stored.method, loader.quantization
     meant = next((name for name, each in LAYOUTS.items() if flag in each.stock_names), None)
-    if meant and meant != method and (method or meant not in ("fp8", "mxfp8")):
+    if meant and meant != method and (method or meant not in ("fp8", "mxfp4", "mxfp8")):
         raise InputError(
             f"--quantization {flag} does not match the checkpoint, which is {method or 'dense'}; "
             "drop it"

@@ -119,7 +119,7 @@ class Stored:
     def _expected(self, dense: Headers) -> Contents:
         """Without headers, take the config's word. Writers leave towers dense, as a rule."""
         if self.layout is None:
-            return Contents({}, dense if self.method in (None, "mxfp4") else {})
+            return Contents({}, {} if self.method else dense)
         modules, tensors = {}, {}
         for name, header in _unstacked(dense).items():
             module = name.removesuffix(".weight")
@@ -213,6 +213,8 @@ def _unstacked(headers: Headers) -> dict[str, Header]:
             found[name] = header
             continue
         count, rows, columns = header.shape
+        if f"{name}_bias" in headers:  # gpt-oss has the inputs first.
+            rows, columns = columns, rows
         parts = ("gate_proj", "up_proj") if match[2] == "gate_up_proj" else (match[2],)
         each = Header(header.dtype, (rows // len(parts), columns))
         found |= {f"{match[1]}.{n}.{part}.weight": each for n in range(count) for part in parts}

@@ -14,8 +14,9 @@ from vllm_ext_ascend.weights.fp8_int4 import Fp8Int4, declared_quantization
 from vllm_ext_ascend.weights.gptq import Gptq
 from vllm_ext_ascend.weights.layout import Layout
 from vllm_ext_ascend.weights.modelopt import ModelOpt
+from vllm_ext_ascend.weights.mxfp4 import Mxfp4
 
-_ALL = (AutoRound, Awq, CompressedTensors, Fp8, Fp8Int4, Gptq, ModelOpt, Mxfp8)
+_ALL = (AutoRound, Awq, CompressedTensors, Fp8, Fp8Int4, Gptq, ModelOpt, Mxfp4, Mxfp8)
 LAYOUTS: dict[str, type[Layout]] = {layout.method: layout for layout in _ALL}
 # Other spellings, and the names that vLLM writes over a checkpoint's own.
 _SPELLINGS = {

@@ -153,6 +153,16 @@ def _splits(matmul: Matmul) -> bool:
     return matmul.scheme.bits == 8 and matmul.scheme.group is not None
 
 
+def add_biases(
+    x: torch.Tensor, biases: torch.Tensor, groups: torch.Tensor, counted: bool
+) -> torch.Tensor:
+    """`x` is sorted by expert. A product with ones gives each row its bias, with no gather."""
+    import torch_npu
+
+    ones, options = x.new_ones((len(x), 1)), grouping(x, groups, counted)
+    return torch_npu.npu_grouped_matmul([ones], [biases[:, None]], **options)[0].add_(x)
+
+
 def grouping(x: torch.Tensor, groups: torch.Tensor, counted: bool) -> dict[str, object]:
     """One tensor in and one out, with the groups along the tokens."""
     return {

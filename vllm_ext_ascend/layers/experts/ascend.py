@@ -18,6 +18,7 @@ from vllm_ext_ascend.kernels.ascend.grouped import Grouped
 from vllm_ext_ascend.kernels.ascend.w4a8 import W4A8Kernel
 from vllm_ext_ascend.kernels.rotating import shared_rotation, times_blocks
 from vllm_ext_ascend.layers import parameters
+from vllm_ext_ascend.layers.experts.biased import with_biases
 from vllm_ext_ascend.layers.experts.method import LoadsExpertWeights
 from vllm_ext_ascend.layers.experts.weights import DOWN, UP, ExpertWeights
 from vllm_ext_ascend.layers.report import report_held
@@ -39,18 +40,21 @@ def ascend_method(weights: ExpertWeights, moe: Any, options: dict[str, Any]) -> 
         from vllm_ext_ascend.layers.experts.vendor_int8 import W4A8Experts, W8A8Experts
 
         if schemes == {W8A8}:
-            scheme = W8A8Experts(moe)
+            scheme = _fitted(W8A8Experts, moe)(moe)
         elif schemes == {W4A8} and all(map(W4A8Kernel.takes_unpadded, matmuls)):
-            scheme = W4A8Experts(moe)
+            scheme = _fitted(W4A8Experts, moe)(moe)
     held = f"the experts of {weights.name} are {up.scheme}"
     ascend = get_ascend_config()
+    moves = get_current_vllm_config().parallel_config.enable_eplb or (
+        getattr(ascend.eplb_config, "dynamic_eplb", False)
+    )
+    if moe.has_bias:
+        _check_biases(weights.name, moe, moves)
     if ascend.enable_fused_mc2 and (scheme is None or down.scheme.rotation):
         raise InputError(f"{held}, which fused MC2 cannot serve; drop enable_fused_mc2")
     if scheme is not None:
         return VendorExpertsMethod(weights, scheme, moe, **options)
-    if get_current_vllm_config().parallel_config.enable_eplb or (
-        getattr(ascend.eplb_config, "dynamic_eplb", False)
-    ):
+    if moves:
         raise InputError(
             f"{held}, but vllm-ascend moves only W8A8 and W4A8 experts between ranks; drop "
             f"dynamic_eplb and --enable-eplb, or {settings.ASK_FOR_INT8}"
@@ -58,6 +62,22 @@ def ascend_method(weights: ExpertWeights, moe: Any, options: dict[str, Any]) -> 
     for each in schemes:
         check_expert_scheme(weights.name, each, chip())
     return GroupedExpertsMethod(weights, moe, **options)
+
+
+def _fitted(scheme: type, moe: Any) -> type:
+    return with_biases(scheme) if moe.has_bias else scheme
+
+
+def _check_biases(name: str, moe: Any, moves: bool) -> None:
+    """Each of these paths multiplies quantized experts by itself, and knows of no bias."""
+    obstacles = {
+        "the 310P lacks; use an A2, A3 or 950": chip() == "310P",
+        "fused MC2 would leave out; drop enable_fused_mc2": get_ascend_config().enable_fused_mc2,
+        "vllm-ascend's LoRA would leave out; drop --enable-lora": moe.is_lora_enabled,
+        "would not move with them; drop dynamic_eplb and --enable-eplb": moves,
+    }
+    if obstacle := next((text for text, stands in obstacles.items() if stands), None):
+        raise InputError(f"the quantized experts of {name} have biases, which {obstacle}")
 
 
 class VendorExpertsMethod(LoadsExpertWeights, AscendFusedMoEMethod):
@@ -160,7 +180,7 @@ class GroupedExpertsMethod(LoadsExpertWeights, AscendFusedMoEMethod):
     """For any other weights, on this plugin's grouped kernels."""
 
     def __init__(self, weights: ExpertWeights, moe: Any, **options: Any) -> None:
-        super().__init__(_GroupedScheme(weights), moe, **options)
+        super().__init__(_fitted(_GroupedScheme, moe)(weights), moe, **options)
         self.weights = weights
 
     def process_weights_after_loading(self, layer: Any) -> None:

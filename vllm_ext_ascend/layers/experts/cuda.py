@@ -25,6 +25,11 @@ from vllm_ext_ascend.weights.weight import QuantizedWeight
 
 def gpu_method(weights: ExpertWeights, layer: Any) -> Any:
     moe = layer.moe_config
+    if moe.has_bias:
+        raise InputError(
+            f"the experts of {weights.name} have biases, which this plugin takes only on Ascend "
+            'and CPUs; drop "weights" and --quantization, so that vLLM loads them'
+        )
     schemes = [weights.matmul(prefix, moe).scheme for prefix in (UP, DOWN)]
     if any(scheme.rotation for scheme in schemes):
         if not (obstacle := _obstacle_to_humming(layer, *schemes)):

@@ -34,7 +34,6 @@ class FusedExperts(LoadsExpertWeights, ABC):
 
     backend: str
     way_out: str
-    moe: Any
     moe_kernel: Any
 
     @abstractmethod

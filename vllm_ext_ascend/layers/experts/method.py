@@ -10,13 +10,16 @@ from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEM
 
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.kernels.dispatch import matmul_experts
-from vllm_ext_ascend.layers.experts.weights import DOWN, UP, ExpertWeights
+from vllm_ext_ascend.layers.experts.weights import DOWN, UP, ExpertWeights, add_biases
 
+# vLLM has these as constants of the activation that it calls `swigluoai`.
+OAI_ALPHA, OAI_LIMIT = 1.702, 7.0
 _ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
     "relu2": lambda x: functional.relu(x).square(),
+    "swigluoai": lambda x: x.clamp_(max=OAI_LIMIT) * torch.sigmoid(OAI_ALPHA * x),
 }
 
 
@@ -24,6 +27,7 @@ class LoadsExpertWeights:
     """Comes first among the bases of a method for experts."""
 
     weights: ExpertWeights
+    moe: Any
 
     def create_weights(
         self,
@@ -36,6 +40,8 @@ class LoadsExpertWeights:
     ) -> None:
         sizes = num_experts, hidden_size, intermediate_size_per_partition
         self.weights.create(layer, *sizes, params_dtype)
+        if layer.moe_config.has_bias:
+            add_biases(layer, *sizes, params_dtype)
 
 
 class KernelExpertsMethod(LoadsExpertWeights, FusedMoEMethodBase):
@@ -48,7 +54,7 @@ class KernelExpertsMethod(LoadsExpertWeights, FusedMoEMethodBase):
                 f"{weights.name} has a clamped or unusual activation ({name}), which quantized "
                 "experts on a CPU lack; serve the dense model"
             )
-        self._activation = _ACTIVATIONS[name]
+        self._activation, self._shifts_up = _ACTIVATIONS[name], name == "swigluoai"
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         """It has no use for vLLM's modular kernels."""
@@ -73,6 +79,7 @@ class KernelExpertsMethod(LoadsExpertWeights, FusedMoEMethodBase):
         inner = self._multiply(layer, UP, x.contiguous(), ids)
         if self.moe.is_act_and_mul:
             gate, up = inner.chunk(2, dim=-1)
+            up = up.clamp(-OAI_LIMIT, OAI_LIMIT) + 1 if self._shifts_up else up
             inner = self._activation(gate).mul_(up)
         else:
             inner = self._activation(inner)
@@ -82,4 +89,7 @@ class KernelExpertsMethod(LoadsExpertWeights, FusedMoEMethodBase):
         self, layer: Any, prefix: str, x: torch.Tensor, ids: torch.Tensor
     ) -> torch.Tensor:
         kernel, operands = self.weights.prepared(layer, prefix)
-        return matmul_experts(kernel, x, ids, operands)
+        out = matmul_experts(kernel, x, ids, operands)
+        if not self.moe.has_bias:
+            return out
+        return out + getattr(layer, f"{prefix}bias")[ids] * (ids >= 0).unsqueeze(-1)

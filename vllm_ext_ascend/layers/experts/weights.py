@@ -1,6 +1,7 @@
 """Load one layer of experts, in any layout, as two stacked `QuantizedWeight`s."""
 
 from collections.abc import Mapping
+from types import MethodType
 from typing import Any
 
 import torch
@@ -19,6 +20,8 @@ from vllm_ext_ascend.weights.weight import QuantizedWeight
 
 # vLLM's names for the gate and up projections together, and for the down projection.
 UP, DOWN = "w13_", "w2_"
+# gpt-oss's loader has shards of its own. In the first, gate and up rows alternate.
+_ALTERNATING, _OAI_DOWN = "gpt_oss_w13", "gpt_oss_w2"
 
 
 class ExpertWeights:
@@ -37,18 +40,19 @@ class ExpertWeights:
                 f"the experts of {self.name} have projections that are missing, dense or not "
                 f"quantized alike, unlike {first}; {REQUANTIZE}"
             )
-        for module in projections.values():
-            if module.reordered or (module.has_bias and not layout.pads_biases):
-                fault = "desc_act" if module.reordered else "a bias"
-                raise InputError(
-                    f"{module} has {fault}, which no kernel for experts takes; {REQUANTIZE}"
-                )
+        if reordered := next((m for m in projections.values() if m.reordered), None):
+            raise InputError(
+                f"{reordered} has desc_act, which no kernel for experts takes; {REQUANTIZE}"
+            )
         self.modules = {UP: self._ups[0], DOWN: self._downs[0]}
         self._prepared: dict[str, tuple[kernels.Kernel, list[str]]] = {}
 
     def create(self, layer: Any, experts: int, hidden: int, inner: int, dtype: torch.dtype) -> None:
         """`experts` and `inner` are this rank's share."""
         moe, self._dtype = layer.moe_config, dtype
+        for module in self.projections.values():
+            if module.has_bias and not (moe.has_bias or self.layout.pads_biases):
+                raise InputError(f"{module.name}.bias is surplus; {RESTORE}")
         whole, gates = inner * moe.moe_parallel_config.tp_size, 1 + moe.is_act_and_mul
         for modules, shape in (
             (self._ups, (gates * whole, hidden)),
@@ -164,6 +168,25 @@ def _shapes(moe: Any, experts: int, hidden: int, inner: int) -> dict[str, tuple[
     return {UP: (experts, gates * inner, hidden), DOWN: (experts, hidden, inner)}
 
 
+def add_biases(layer: Any, experts: int, hidden: int, inner: int, dtype: torch.dtype) -> None:
+    for prefix, shape in _shapes(layer.moe_config, experts, hidden, inner).items():
+        bias = torch.nn.Parameter(torch.empty(shape[:2], dtype=dtype), requires_grad=False)
+        vars(bias).update(leaf="bias", weight_loader=MethodType(_load, layer))
+        layer.register_parameter(f"{prefix}bias", bias)
+
+
+def _load_bias(layer: Any, param: Any, tensor: torch.Tensor, shard: str, expert: int) -> bool:
+    if (local := layer._map_global_expert_id_to_local_expert_id(expert)) < 0:
+        return False
+    moe, target = layer.moe_config, param.data[local]
+    ranks, rank = moe.moe_parallel_config.tp_size, moe.moe_parallel_config.tp_rank
+    if shard == "w2":  # The ranks' results are summed, so the first alone adds it.
+        target.copy_(tensor * (rank == 0))
+    else:
+        target.chunk(1 + moe.is_act_and_mul)[shard == "w3"].copy_(tensor.chunk(ranks)[rank])
+    return True
+
+
 def _load(
     layer: Any,
     param: Any,
@@ -173,5 +196,12 @@ def _load(
     expert_id: int,
     return_success: bool = False,
 ) -> bool | None:
-    held = layer.quant_method.weights.load(layer, param, loaded_weight, shard_id, expert_id)
-    return held if return_success else None
+    weights = layer.quant_method.weights
+    load = _load_bias if param.leaf == "bias" else weights.load
+    if shard_id in (_ALTERNATING, _OAI_DOWN) and param.leaf != "bias" and not weights.projections:
+        loaded_weight = loaded_weight.T  # Its dense matrices have the inputs first.
+    shards = {"w2" if shard_id == _OAI_DOWN else shard_id: loaded_weight}
+    if shard_id == _ALTERNATING:
+        shards = {"w1": loaded_weight[0::2], "w3": loaded_weight[1::2]}
+    held = [load(layer, param, tensor, shard, expert_id) for shard, tensor in shards.items()]
+    return any(held) if return_success else None

@@ -27,6 +27,17 @@ FEATURES = [
         uses.delta_net,
     ),
     Feature(
+        "The fix for gpt-oss's window on Ascend",
+        [
+            After(
+                "vllm_ascend.attention.attention_v1:AscendAttentionBackendImpl.__init__",
+                "plugin.repairs.sinks:after_init",
+                "Attention with sinks would see one token more than its window.",
+            )
+        ],
+        lambda c: uses.architecture(c, "GptOssForCausalLM") and uses.device("npu"),
+    ),
+    Feature(
         "The fix for a video's pixels",
         [
             After(

@@ -15,8 +15,8 @@ def store(cache, rows, slots):
     cache[slots[kept] // size, slots[kept] % size] = rows[kept]
 
 
-def _attend(q, k, v, scale, mode, window):
-    """The causal mask is aligned with the last key."""
+def _attend(q, k, v, scale, mode, window, sinks=None):
+    """The causal mask is aligned with the last key. A sink is one more score, with no value."""
     q, k, v = (x.float().transpose(0, 1) for x in (q, k, v))
     k, v = (x.repeat_interleave(len(q) // len(x), 0) for x in (k, v))
     scores = q @ k.mT * scale
@@ -25,11 +25,25 @@ def _attend(q, k, v, scale, mode, window):
         scores.masked_fill_(back < 0, -torch.inf)
     if mode == SLIDING:
         scores.masked_fill_(back > window, -torch.inf)
-    return (scores.softmax(-1).nan_to_num() @ v).transpose(0, 1), scores.logsumexp(-1).T[..., None]
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.float()[:, None, None].expand(-1, q.shape[1], 1)], -1)
+    shares = scores.softmax(-1).nan_to_num()[..., : k.shape[1]]
+    return (shares @ v).transpose(0, 1), scores.logsumexp(-1).T[..., None]
 
 
 def attention(
-    q, k, v, ends, lengths, table, kv_heads, scale, mode=CAUSAL, window=None, ropes=(None, None)
+    q,
+    k,
+    v,
+    ends,
+    lengths,
+    table,
+    kv_heads,
+    scale,
+    mode=CAUSAL,
+    window=None,
+    ropes=(None, None),
+    sinks=None,
 ):
     """With a block table the keys' lengths are plain; without one they are cumulative."""
     require(q.dtype in HALF and q.dtype == k.dtype == v.dtype, "attention takes 16-bit floats")
@@ -47,9 +61,25 @@ def attention(
     results = []
     for i, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
         keys = torch.cat([rows(x, i) for x in (k, k_rope) if x is not None], -1)
-        results.append(_attend(q[start:end], keys, rows(v, i), scale, mode, window))
+        results.append(_attend(q[start:end], keys, rows(v, i), scale, mode, window, sinks))
     out, log_sums = map(torch.cat, zip(*results, strict=True))
     return out.to(q.dtype), log_sums
+
+
+def with_sinks(query, key, value, learnable_sink, atten_mask, sparse_mode, **rest):
+    """The TND layout of `npu_fused_infer_attention_score_v2`, by CANN's page on its V4."""
+    heads, width = query.shape[1:]
+    require(heads == rest["num_query_heads"], "num_query_heads must be the query's N")
+    require(width in (64, 128), "a sink needs values of 64 or 128")
+    require(learnable_sink.dtype in HALF and learnable_sink.shape == (heads,), "a sink a head")
+    require(sparse_mode in (CAUSAL, SLIDING) and not rest["next_tokens"], "not in the double")
+    require(atten_mask is not None and atten_mask.shape[-2:] == (2048, 2048), "atten_mask")
+    return attention(
+        *(query, key, value, rest["actual_seq_qlen"], rest["actual_seq_kvlen"]),
+        *(rest["block_table"], rest["num_key_value_heads"], rest["softmax_scale"], sparse_mode),
+        window=rest["pre_tokens"],
+        sinks=learnable_sink,
+    )
 
 
 @operator

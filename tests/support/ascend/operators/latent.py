@@ -2,7 +2,7 @@
 
 import torch
 
-from tests.support.ascend.operators.attention import attention, store
+from tests.support.ascend.operators.attention import attention, store, with_sinks
 from tests.support.ascend.operators.named import operator
 from tests.support.npu_double import require
 
@@ -10,6 +10,8 @@ from tests.support.npu_double import require
 @operator
 def npu_fused_infer_attention_score_v2(query, key, value, query_rope, key_rope, **rest):
     layout = rest["input_layout"]
+    if layout == "TND" and rest["learnable_sink"] is not None:
+        return with_sinks(query, key, value, **rest)
     require(layout in ("TND_NTD", "BNSD_NBSD"), f"layout {layout} is not in the double")
     single = layout == "BNSD_NBSD"
     q, q_rope = (x.squeeze(2) if single else x for x in (query, query_rope))

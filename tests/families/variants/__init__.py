@@ -1,0 +1,1 @@
+"""More runs of the newest models than CI has time for. `make families` runs them."""

@@ -38,6 +38,7 @@ class Settings(BaseModel, frozen=True, extra="forbid"):
     weights: Literal["int8", "int4"] | None = Field(
         default=None, description='"int8", "int4" or absent'
     )
+    cache: Literal["int8"] | None = Field(default=None, description='"int8" or absent')
     activations: Literal["int8"] | None = Field(default=None, description='"int8" or absent')
 
     @property

@@ -13,6 +13,7 @@ from vllm_ext_ascend.planning.anatomy import Kind, Layer, layers_of
 from vllm_ext_ascend.planning.cache import Cached, caches_of
 from vllm_ext_ascend.planning.chips import Device
 from vllm_ext_ascend.planning.holding import Held, Holder, check_expert_scheme
+from vllm_ext_ascend.planning.int8_cache import cache_dtype
 from vllm_ext_ascend.planning.launch import Launch
 from vllm_ext_ascend.planning.loader import Loader, choose_loader
 from vllm_ext_ascend.planning.options import options_for
@@ -127,6 +128,10 @@ class Model:
         refusals.check_dtype(stored, launch, chip)
         refusals.check_length(stored, launch)
         refusals.check_parallel_sizes(stored, launch)
+        if launch.asked.cache:
+            drafter = launch.speculative_config.get("method")
+            dtype = cache_dtype(stored, chip, launch.kv_cache_dtype, drafter)
+            launch = replace(launch, kv_cache_dtype=dtype)
         options = None
         if loader.is_plugin:
             options = options_for(chip, stored.layout, launch.asked)

@@ -57,6 +57,8 @@ def caches_of(
                 kind, size = "latent", layer.rows + 4 if chip == "cuda" else layer.rows * item
             elif layer.leaf in _QKV:
                 kind, size = "grouped", kv_share(layer, stored, ranks)[1] * item
+                if launch.kv_cache_dtype.endswith("per_token_head"):  # Two scales a head.
+                    size += 8 * max(stored.kv_heads // ranks, 1)
             else:
                 continue
             size = -(-size // launch.decode_context_parallel_size)

@@ -11,7 +11,7 @@ from typing import Any
 
 from vllm_ext_ascend.constants import LOADER, METHOD
 from vllm_ext_ascend.models import CLASSES, wemm
-from vllm_ext_ascend.plugin import drafting, repairs, uses, v0_30, versions
+from vllm_ext_ascend.plugin import drafting, int8_cache, repairs, uses, v0_30, versions
 from vllm_ext_ascend.plugin.binding import After, Binding, Feature, Hook, Registration, private
 
 _CONFIG = "vllm.config.vllm:VllmConfig.try_verify_and_update_config"
@@ -213,6 +213,8 @@ FEATURES = [
         private("layers.model", _VENDORS_MLA, "enable_mlapo", "_fused_preprocess_type"),
         lambda c: uses.device("npu") and uses.latent_attention(c) and COMPRESSED_WEIGHTS.used(c),
     ),
+    Feature("An int8 cache", _SETTINGS, lambda c: uses.setting(c, "cache")),
+    int8_cache.ON_ASCEND,
     LAYERWISE_RELOAD,
     DECISIONS,
     Feature(

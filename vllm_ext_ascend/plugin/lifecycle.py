@@ -7,6 +7,7 @@ from torch import nn
 from vllm.config import ModelConfig, VllmConfig, set_current_vllm_config
 
 from vllm_ext_ascend import settings
+from vllm_ext_ascend.cache import lifecycle as cache
 from vllm_ext_ascend.constants import LOADER, METHOD
 from vllm_ext_ascend.decisions import startup as decisions
 from vllm_ext_ascend.draft import spec as draft_spec
@@ -29,6 +30,8 @@ def read_settings(original: Callable[..., None], config: VllmConfig) -> None:
         _check_loaders(config, asked)
         if config.lora_config:
             check_takes_adapters(model.model_arch_config.quantization_config or {})
+        if asked.cache:
+            cache.resolve(config)
         decisions.resolve(config, asked)
         draft_spec.resolve(config, asked)
         startup.prepare(config)

@@ -2,6 +2,7 @@
 
 import torch
 
+from tests.support.ascend.operators import int8_attention
 from tests.support.ascend.operators.named import operator
 from tests.support.npu_double import HALF, require
 
@@ -84,13 +85,18 @@ def with_sinks(query, key, value, learnable_sink, atten_mask, sparse_mode, **res
 
 @operator
 def npu_scatter_pa_kv_cache(key, value, key_cache, value_cache, slot_mapping, cache_mode, **_):
-    require(cache_mode == "Norm", "the double knows the Norm layout only")
-    store(key_cache, key, slot_mapping)
-    store(value_cache, value, slot_mapping)
+    write = {"Norm": store, "PA_NZ": int8_attention.store_nz}[cache_mode]
+    write(key_cache, key, slot_mapping)
+    write(value_cache, value, slot_mapping)
 
 
 @operator
 def npu_fused_infer_attention_score(query, key, value, input_layout, block_table, **rest):
+    if key.dtype == torch.int8:
+        rest["input_layout"] = input_layout
+        rows, *paged = int8_attention.attention_on_codes(query, key, value, block_table, rest)
+        out, sums = attention(rows, *paged, rest["num_key_value_heads"], rest["scale"])
+        return out[:, :, None], sums
     require(input_layout == "TND", f"layout {input_layout} is not in the double")
     return attention(
         *(query, key, value, rest["actual_seq_lengths"], rest["actual_seq_lengths_kv"]),

@@ -1,6 +1,7 @@
 """`"weights": "int8"` through whole engines, against Transformers on the stored weights."""
 
 import functools
+import math
 import shutil
 
 import pytest
@@ -71,8 +72,34 @@ def test_a_quantized_checkpoint_is_held_as_int8(tiny, tmp_path, capsys, on, layo
     decoded = run_engine(decode, folder, on=on, **INT8)
     assert_decodes_like(decoded, oracle.transformers_model(layouts.decoded(folder)), ROUNDED)
     lines = [line for line in capsys.readouterr().out.splitlines() if " Layer " in line]
-    assert len(lines) >= 4
-    assert all("rounded to int8 per channel, int8 inputs, rotated" in line for line in lines)
+    tables = [line for line in lines if "Layer embed_tokens: dense rounded to int8" in line]
+    assert len(tables) == 1
+    assert len(linears := {*lines} - {*tables}) >= 4
+    assert all("rounded to int8 per channel, int8 inputs, rotated" in line for line in linears)
+
+
+def reload_and_look(llm, folder):
+    return decode(llm), decode_after_reload(llm, folder), llm.apply_model(resident_tensors)[0]
+
+
+@pytest.mark.parametrize(
+    ("on", "model", "options"),
+    [
+        case("A2", "llama", graphs=True, additional_config={"weight_nz_mode": 0}),
+        case("cpu", "untied_llama", **TWO_RANKS),
+        case("cuda", "llama", graphs=True),
+    ],
+)
+def test_the_tables_are_int8_too_and_can_be_reloaded(tiny, tmp_path, on, model, options):
+    getattr(models, model)(tmp_path, seed=1)
+    before, after, tensors = run_engine(
+        reload_and_look, tiny(model), tmp_path, on=on, **INT8, **options
+    )
+    assert_decodes_like(before, oracle.transformers_model(tiny(model)), ROUNDED)
+    assert_decodes_like(after, oracle.transformers_model(tmp_path), ROUNDED)
+    tables = [kind for name, kind in tensors.items() if "embed_tokens" in name or "lm_head" in name]
+    wide = [dtype for dtype, shape in tables if math.prod(shape) > models.VOCAB * 32]
+    assert [dtype[-4:] for dtype in wide] == ["int8"] * (1 if model == "llama" else 2)
 
 
 def peak_and_final_bytes(folder, options):

@@ -55,8 +55,7 @@ def attention_class(original: Callable[[], type], *_: Any) -> type:
     return Int8Attention
 
 
-def after_loading(original: Callable[[Any], None], worker: Any) -> None:
-    original(worker)
+def prepare(worker: Any) -> None:
     for layer in _layers(worker.vllm_config):
         layer.impl.prepare(layer, worker.device)
 
@@ -80,12 +79,6 @@ def _layers(config: VllmConfig) -> Iterator[Any]:
                 yield layer
 
 
-def after_warming_up(original: Callable[[Any], Any], worker: Any) -> Any:
-    result = original(worker)
-    _take_scales(worker)
-    return result
-
-
 def note_call(original: Callable[..., Any], core: Any, method: Any, *args: Any, **kw: Any) -> Any:
     """Codes end with their scales, so running requests are computed again."""
     result = original(core, method, *args, **kw)
@@ -94,22 +87,21 @@ def note_call(original: Callable[..., Any], core: Any, method: Any, *args: Any, 
     return result
 
 
-def after_reloading(original: Callable[..., Any], worker: Any, *args: Any, **kwargs: Any) -> Any:
+def outdate(worker: Any) -> None:
     """The pass waits for the next step, since the cache may be asleep."""
     _outdated.add(worker)
-    return original(worker, *args, **kwargs)
 
 
 def before_step(original: Callable[..., Any], worker: Any, *step: Any, **kwargs: Any) -> Any:
     """Idle data-parallel ranks run a dummy step, and must join the pass."""
     if worker in _outdated and all(each.total_num_scheduled_tokens for each in step[:1]):
         _outdated.remove(worker)
-        _take_scales(worker)
+        take_scales(worker)
     return original(worker, *step, **kwargs)
 
 
 @torch.inference_mode()
-def _take_scales(worker: Any) -> None:
+def take_scales(worker: Any) -> None:
     """A prompt that comes in one piece does not read the cache, so it needs no scales."""
     config = worker.vllm_config
     if not (layers := list(_layers(config))):

@@ -7,9 +7,10 @@ from torch import nn
 from vllm.config import ModelConfig
 from vllm.model_executor.layers.linear import LinearBase
 
+from vllm_ext_ascend import settings
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.files.loading import RESTORE
-from vllm_ext_ascend.layers import mlp
+from vllm_ext_ascend.layers import mlp, tables
 from vllm_ext_ascend.layers.config import ExtAscendConfig
 from vllm_ext_ascend.layers.cpu import take_dense_heads
 from vllm_ext_ascend.layers.embedding import QuantizedEmbeddingMethod, compress_embeddings
@@ -29,6 +30,10 @@ def prepare(model: nn.Module, config: ExtAscendConfig, model_config: ModelConfig
         for hf_config in (model_config.hf_config, model_config.hf_text_config)
     )
     compress_embeddings(model, config, tied and model_config.runner_type != "pooling")
+    if config.options.int8_weights:
+        asked = settings.kept(model_config.hf_config, "settings") or {}
+        read_by_rows = bool(asked.get("draft_head") or asked.get("draft_vocab"))
+        tables.round_after_loading(model, config.options, model_config, read_by_rows)
     if config.options.device == "cpu":
         take_dense_heads(model)
     if config.options.on_ascend:

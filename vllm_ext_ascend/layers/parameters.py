@@ -110,10 +110,13 @@ def keep(layer: nn.Module, name: str, operand: torch.Tensor) -> None:
     layer.register_parameter(name, parameter)
 
 
-def withhold(layer: nn.Module, codes: str, name: str) -> str:
-    """Move the codes out of the model's reach, and return their new name."""
+def withhold(layer: nn.Module, codes: str, name: str, *width: int) -> str:
+    """Move the codes out of the model's reach, and return their new name.
+
+    A drafter shares a table only if it finds its own `width` there.
+    """
     keep(layer, "operand_0", held := layer.get_parameter(codes).data)
-    layer.register_parameter(codes, withheld(held, name))
+    layer.register_parameter(codes, withheld(held.new_empty(0, *width), name))
     vars(getattr(layer, codes))["weight_loader"] = _refuse_update
     return "operand_0"
 

@@ -3,6 +3,7 @@
 import functools
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import torch
 from vllm.config import get_current_vllm_config_or_none
@@ -13,10 +14,18 @@ from vllm_ext_ascend.weights.scheme import Scheme
 
 
 def report(
-    name: str, stored: str, kernel: Kernel, held: Sequence[torch.Tensor], weights: int
+    name: str,
+    stored: str,
+    kernel: Kernel,
+    held: Sequence[torch.Tensor],
+    weights: int,
+    scheme: Scheme | None = None,
 ) -> None:
-    """`held` are the tensors in which the layer `name` holds this many `weights`."""
-    matmul = kernel.matmul
+    """`held` are the tensors in which the layer `name` holds this many `weights`.
+
+    `scheme` is given by a layer that rotates its inputs itself.
+    """
+    matmul = replace(kernel.matmul, scheme=scheme or kernel.matmul.scheme)
     report_held(name, stored, f"the {kernel.label}", matmul, held, weights)
     # A graph that was compiled for other kernels has other operands.
     if (config := get_current_vllm_config_or_none()) and config.model_config:

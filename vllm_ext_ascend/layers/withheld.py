@@ -21,6 +21,8 @@ class Withheld(nn.Parameter):
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if function is torch.equal:  # A drafter asks, and then keeps the table that it has loaded.
+            return False
         tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
         name = next((x.layer_name for x in tensors if isinstance(x, cls)), cls.layer_name)
         with torch._C.DisableTorchFunctionSubclass():
@@ -33,9 +35,7 @@ class Withheld(nn.Parameter):
             return withheld(result, name) if type(result) is torch.Tensor else result
 
 
-def withheld(like: torch.Tensor, name: str) -> Withheld:
-    """Return one with the dtype and device of `like`, or `like` itself if that is empty."""
-    empty = like.new_empty(0) if like.numel() else like
+def withheld(empty: torch.Tensor, name: str) -> Withheld:
     parameter = torch.Tensor._make_subclass(Withheld, empty, False)
     parameter.layer_name = name
     return parameter

@@ -111,10 +111,20 @@ class Holder:
         if layer.in_drafter and self.launch.asked.draft_weights:
             options = replace(options, int8_weights=True)
         stored = module.scheme if module and not layer.mixed else None
-        if layer.kind is Kind.TABLE:
-            if not (module and stored in (FP8, INT8) and "weight" in module.leaves):
-                return None
+        if (
+            layer.kind is Kind.TABLE
+            and module
+            and stored in (FP8, INT8)
+            and "weight" in module.leaves
+        ):
             return options.table(module.scheme, dtype)
+        if layer.kind is Kind.TABLE or (layer.kind is Kind.HEAD and not stored):
+            sizes = self.stored.model_type, layer.rows, self.stored.value("vocab_size") or 0
+            if not (options.int8_weights and roles.is_rounded_table(*sizes)):
+                return None
+            if layer.kind is Kind.TABLE:
+                return options.rounded_table(rows, columns, dtype)
+            return options.linear(None, rows, columns, dtype)
         if layer.kind is Kind.EXPERTS and (stored or options.int8_weights):
             return options.experts(stored, rows, columns, dtype, layer.leaf in roles.ROW_PARALLEL)
         rounded = layer.kind is Kind.LINEAR and roles.is_rounded(layer.name, layer.rows)

@@ -103,6 +103,13 @@ class Options:
         converts = self.on_ascend and self._converts(stored, dtype, experts=False)
         return self._as_stored(INT8 if converts else stored)
 
+    def rounded_table(self, rows: int, columns: int, dtype: torch.dtype) -> Scheme:
+        """For a dense embedding. Only a CPU's W8A8 kernel reads rows as they lie."""
+        scheme = self.linear(None, rows, columns, dtype)
+        if self.chip == "cpu" or not scheme.rotation:
+            return scheme
+        return replace(scheme, inputs=Inputs.INT8_IF_FASTER if self.on_ascend else Inputs.FLOAT)
+
     @property
     def _widest(self) -> int | None:
         """Humming rotates by butterflies, so there a narrow layer can afford a wide block."""

@@ -42,6 +42,7 @@ HEAD = re.compile(r"(^|\.)(lm_head|embed_out)$|^(output|head)$")
 TABLE = re.compile(r"(^|\.)(\w*(embed|_emb)\w*|wte|wpe|shared|relative_attention_bias)$")
 _EXPERT = re.compile(r"\.experts\.\d+\.")
 _FEWEST_ROWS = 16
+_READ_TABLES_RAW = ("diffusion_gemma", "gemma4_assistant", "gemma4_mtp", "inkling", "muse_spark")
 
 
 def leaf_of(name: str) -> str:
@@ -68,6 +69,11 @@ def is_rounded(name: str, rows: int) -> bool:
     # Latent attention folds `kv_b_proj` into dense matrices of its own.
     needed_dense = _decides(name) or is_read_raw(name) or leaf_of(name) == "kv_b_proj"
     return rows >= _FEWEST_ROWS and not needed_dense
+
+
+def is_rounded_table(model_type: str, rows: int, vocabulary: int) -> bool:
+    """Whether the `weights` setting rounds a dense table. Those of positions or n-grams stay."""
+    return vocabulary // 2 <= rows <= 2 * vocabulary and not model_type.startswith(_READ_TABLES_RAW)
 
 
 def is_read_raw(name: str) -> bool:

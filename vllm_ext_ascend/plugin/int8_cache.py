@@ -1,10 +1,11 @@
 """The hooks of the int8 cache on Ascend."""
 
 from vllm_ext_ascend.plugin import uses
-from vllm_ext_ascend.plugin.binding import Feature, Hook, private
+from vllm_ext_ascend.plugin.binding import After, Feature, Hook, private
 
 _ATTENTION = "vllm_ascend.attention.attention_v1"
 _C8 = f"{_ATTENTION}:AscendC8AttentionBackendImpl"
+_WORKER = "vllm_ascend.worker.worker:NPUWorker"
 _PASS = "A pass needs the cache and every rank, and must come before any request."
 
 ON_ASCEND = Feature(
@@ -25,17 +26,12 @@ ON_ASCEND = Feature(
             "cache.lifecycle:note_call",
             "vLLM keeps its cache through a reload, but the scales change.",
         ),
-        *(
-            Hook(f"vllm_ascend.worker.worker:NPUWorker.{name}", f"cache.lifecycle:{ours}", _PASS)
-            for name, ours in {
-                "load_model": "after_loading",
-                "compile_or_warm_up_model": "after_warming_up",
-                "reload_weights": "after_reloading",
-                "finish_weight_update": "after_reloading",
-                "execute_model": "before_step",
-                "execute_dummy_batch": "before_step",
-            }.items()
-        ),
+        After(f"{_WORKER}.load_model", "cache.lifecycle:prepare", "Graphs will hold its tensors."),
+        After(f"{_WORKER}.compile_or_warm_up_model", "cache.lifecycle:take_scales", _PASS),
+        After(f"{_WORKER}.reload_weights", "cache.lifecycle:outdate", _PASS),
+        After(f"{_WORKER}.finish_weight_update", "cache.lifecycle:outdate", _PASS),
+        Hook(f"{_WORKER}.execute_model", "cache.lifecycle:before_step", _PASS),
+        Hook(f"{_WORKER}.execute_dummy_batch", "cache.lifecycle:before_step", _PASS),
         *private("cache.lifecycle", "vllm.v1.worker.gpu.warmup", "_warmup_block_counter"),
         *private("cache.attention", "vllm_ascend.ascend_forward_context", "_EXTRA_CTX"),
         *private("cache.attention", _C8, "_forward_c8_decode", "_nz_5d_view"),

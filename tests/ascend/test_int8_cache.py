@@ -1,5 +1,9 @@
 """`"cache": "int8"` through vllm-ascend's engine, against Transformers with an exact cache."""
 
+import contextlib
+import io
+import json
+
 import pytest
 import torch
 import transformers
@@ -9,7 +13,8 @@ from tests.mtp import checks
 from tests.mtp.reference import Reference
 from tests.support import models, oracle
 from tests.support.decoding import assert_decodes_like, decode
-from tests.support.engine import EngineError, run_engine
+from tests.support.engine import EngineError, in_process, run_engine
+from vllm_ext_ascend.cli import main
 
 INT8 = {"hf_overrides": {"ext_ascend": {"cache": "int8"}}}
 SHARED = [5 + 37 * i % 290 for i in range(140)]
@@ -95,6 +100,19 @@ def test_a_reload_renews_the_scales_and_a_restart_repeats_them(tmp_path):
     assert_decodes_like(before, oracle.transformers_model(old), CLOSE)
     assert_decodes_like(after, oracle.transformers_model(new), CLOSE)
     assert run_engine(scales, new, on="A2", **options) == renewed
+
+
+def compare(folder, corpus):
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        main(["compare", *map(str, (folder, folder, corpus)), "--cache", "int8", "--json"])
+    return json.loads(printed.getvalue())
+
+
+def test_compare_reads_the_cache(dense, tmp_path):
+    (corpus := tmp_path / "corpus.txt").write_text("The quick brown fox jumps over a dog. " * 4)
+    result = in_process(compare, dense, corpus, on="A2")
+    assert result["positions"] > 100
+    assert 1e-5 < result["kl"] < 1e-3
 
 
 def speculate(llm):

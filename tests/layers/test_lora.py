@@ -42,7 +42,8 @@ def test_an_adapter_changes_quantized_layers(tiny, tmp_path, on, layout):
         reference, options["quantization"] = layouts.decoded(base), "ext_ascend"
     elif layout == "rotated":  # The adapter needs its inputs unrotated.
         base = reference = tiny("llama")
-        options["lora_target_modules"] = None  # vLLM then wraps the int8 tables too.
+        if on != "A2":  # The double lacks the operators for adapters on tables.
+            del options["lora_target_modules"]
         options["hf_overrides"] = {"ext_ascend": {"weights": "int8"}}
     elif layout == "w4a8":
         quantize(str(tiny("llama")), base := tmp_path / "base", scheme=layout)

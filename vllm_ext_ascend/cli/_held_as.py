@@ -6,7 +6,7 @@ from typing import Any
 from vllm_ext_ascend import settings
 
 # A compact head would hide all but its labels, so of a model's settings only these stay.
-CHOICES = {"weights": ["int8", "int4"], "activations": ["int8"]}
+CHOICES = {"weights": ["int8", "int4"], "activations": ["int8"], "cache": ["int8"]}
 
 
 def held_as(overrides: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, str]:

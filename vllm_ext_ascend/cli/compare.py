@@ -60,7 +60,9 @@ def run(arguments: argparse.Namespace) -> int:
         raise InputError(f"--max-kl is {arguments.max_kl}; give 0 or more, such as 0.1")
     vllm_options.require_vllm()
     corpus = Corpus(arguments.corpus, arguments.column, arguments.encoding)
-    shared = arguments.vllm_options
+    # A prompt that comes in one piece would never read the cache.
+    pieces = ["--long-prefill-token-threshold", "32"] if arguments.cache else []
+    shared = [*pieces, *arguments.vllm_options]
     first = _options(arguments.model, shared, arguments.revision)
     asked = {key: value for key in CHOICES if (value := getattr(arguments, key))}
     second = _options(arguments.other, shared, None, arguments.quantization, **asked)
@@ -91,7 +93,7 @@ def _options(
     if settings.KEY in overrides:
         raise InputError(
             f"{settings.KEY} in {vllm_options.OVERRIDES} would change both models alike; pass "
-            "--weights or --activations, which are for OTHER alone"
+            "--weights, --activations or --cache, which are for OTHER alone"
         )
     found = detect(model, revision, **vllm_options.for_reading(vllm_options.parse(shared)))
     method = method or ("fp8_int4" if found.fp8_int4 else found.quantization)

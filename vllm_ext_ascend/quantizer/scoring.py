@@ -64,9 +64,9 @@ class Recorder:
     def ext_ascend_save(self, path: str) -> None:
         from vllm.distributed import get_tensor_model_parallel_rank
 
-        # The sampler's one row comes first, and the prompt's after it.
+        # In each piece of a prompt, the sampler's one row comes before the prompt's rows.
         if self._ext_ascend_logits and get_tensor_model_parallel_rank() == 0:
-            torch.save(self._ext_ascend_logits[-1], path)
+            torch.save(torch.cat(self._ext_ascend_logits[1::2]), path)
         self._ext_ascend_logits.clear()
 
 

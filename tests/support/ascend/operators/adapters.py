@@ -21,9 +21,4 @@ def bgmv_expand(x, weights, indices, y, start, size):
     return y
 
 
-def sgmv_expand(x, weights, indices, lengths, y, start, size):
-    """It has an index for each run of tokens."""
-    return bgmv_expand(x, weights, indices.repeat_interleave(lengths), y, start, size)
-
-
-KERNELS = (bgmv_shrink, bgmv_expand, sgmv_expand)
+KERNELS = (bgmv_shrink, bgmv_expand)

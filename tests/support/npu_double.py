@@ -128,6 +128,9 @@ class NpuDouble(types.ModuleType):
         if self.fault:
             raise RuntimeError(self.fault)
 
+    def get_npu_format(self, x):
+        return NZ if nz_of(x) else ND
+
     def graph_rules(self):
         """Judge torch's own operators too."""
         return importlib.import_module("tests.support.npu_rules").GraphRules(self.chip)

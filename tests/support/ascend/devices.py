@@ -1,6 +1,7 @@
 """Make "npu" mean the CPU, PrivateUse1 the CPU's dispatch key, and HCCL Gloo."""
 
 import contextlib
+import inspect
 
 import torch
 from torch import distributed
@@ -43,6 +44,24 @@ def install():
     distributed.new_group = gloo_group
     distributed.all_gather = _uneven_all_gather
     distributed.ProcessGroupGloo.get_hccl_comm_name = lambda *_: "group"
+
+
+def pass_for_npu(module):
+    """Make a module's tests of `device.type == "npu"` hold for the double's tensors."""
+    classes = (value for value in vars(module).values() if inspect.isclass(value))
+    for owner in (module, *classes):
+        for function in map(inspect.unwrap, filter(inspect.isfunction, vars(owner).values())):
+            if function.__module__ == module.__name__:
+                function.__code__ = _with_cpu_for_npu(function.__code__)
+
+
+def _with_cpu_for_npu(code):
+    def changed(value):
+        if inspect.iscode(value):
+            return _with_cpu_for_npu(value)
+        return "cpu" if value == "npu" and "type" in code.co_names else value
+
+    return code.replace(co_consts=tuple(map(changed, code.co_consts)))
 
 
 def _uneven_all_gather(parts, tensor, group=None):

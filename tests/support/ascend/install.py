@@ -5,10 +5,16 @@ import importlib
 import os
 
 from tests.support import npu_double
-from tests.support.ascend import devices, graphs, modules, runtime
+from tests.support.ascend import devices, graphs, host_memory, modules, runtime
 from vllm_ext_ascend.patching import after_import, wrap
 
 _FOR_EVER = contextlib.ExitStack()
+# These refuse a tensor whose device is not named "npu", or take another path for it.
+_ASK_THE_DEVICES_NAME = """
+    models.qwen4_exp.qsa models.qwen4_exp.hc_fused models.minimax_m3.minimax_m3
+    ops.triton.qwen4_exp.qsa ops.triton.qwen4_exp.qsa_compressed_cache ops.triton.qwen4_exp.hc
+    ops.triton.qwen4_exp.ple_lookup_quantized patch.worker.patch_mamba_utils
+"""
 
 
 def install():
@@ -34,6 +40,17 @@ def install():
         "vllm_ascend.ops.rotary_embedding", lambda m: wrap(m, "set_cos_and_sin", _as_pinned)
     )
     after_import("vllm_ascend.ops.fused_moe.token_dispatcher", devices.stage_on_host)
+    for name in _ASK_THE_DEVICES_NAME.split():
+        after_import(f"vllm_ascend.{name}", devices.pass_for_npu)
+    after_import("vllm_ascend.models.deepseek_v41.engram.npu", host_memory.install)
+    after_import(
+        "vllm_ascend.models.qwen4_exp.ple_embedding",
+        lambda m: wrap(
+            m.AscendPLEHostEmbedding,
+            "allocate_embedding_weight",
+            host_memory.with_a_numbered_device,
+        ),
+    )
     after_import("vllm_ext_ascend.kernels.selection", lambda m: _use_npu_kernels(m.PACKAGES))
 
 

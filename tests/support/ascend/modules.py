@@ -6,6 +6,8 @@ import sys
 import types
 from unittest import mock
 
+from vllm_ext_ascend.patching import after_import
+
 _BUILDS = {"A2": "A2", "A3": "A3", "950": "A5", "310P": "_310P"}
 # SciPy is imported for a kind of attention that no test reaches.
 _MOCKED = ("torch_npu.", "acl.", "fla_npu.", "mooncake.", "scipy.")
@@ -29,6 +31,7 @@ def install(npu):
     sys.meta_path.append(_Importer())
     build = types.SimpleNamespace(__device_type__=_BUILDS[npu.chip])
     sys.modules["vllm_ascend._build_info"] = build
+    after_import("vllm_ascend", lambda package: setattr(package, "_build_info", build))
     for name in ("vllm_ascend_C", "meta_registration"):
         sys.modules[f"vllm_ascend.{name}"] = mock.MagicMock(name=name)
     npu.__version__ = "2.10.0.post4"

@@ -11,11 +11,13 @@ from triton import _utils
 from triton.backends import backends
 from triton.backends.compiler import GPUTarget
 from triton.language.semantic import TritonSemantic
+from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle, interpreter_builder
 
 from tests.support import triton_host
 from tests.support.ascend.graphs import launch
 from tests.support.ascend.operators.rotary import triton_rope
+from vllm_ext_ascend.patching import wrap
 
 _CORES = {"num_aicore": 2, "num_vectorcore": 2, "multiprocessor_count": 2, "max_shared_mem": 2**18}
 _DRIVER = types.SimpleNamespace(
@@ -37,6 +39,7 @@ def interpreted():
     tl.extract_slice, tl.insert_slice, tl.get_element = _extract_slice, _insert_slice, _get_element
     _utils.is_power_of_two, TritonSemantic.arange = lambda _: True, _arange
     object.__setattr__(interpreter_builder.options, "sanitize_overflow", False)  # Slow.
+    wrap(interpreter, "_patch_lang_core", _with_tensors_in_loops)
     with triton_host.interpreted():
         triton.JITFunction.run = functools.partialmethod(_run, interpret=triton.JITFunction.run)
         yield
@@ -56,6 +59,24 @@ def _arange(semantic, start, end, *, ret_ty=None):
     """Blocks need not be a power of two."""
     kind, builder = ret_ty or tl.block_type(tl.int32, [end - start]), semantic.builder
     return semantic.tensor(builder.create_make_range(kind.to_ir(builder), start, end), kind)
+
+
+def _with_tensors_in_loops(original, language, scope):
+    """Compiled, a loop's variable is a tensor. The interpreter gives a Python integer."""
+    original(language, scope)
+    numbers = language.range
+
+    def tensors(*bounds, **options):
+        like = next((bound for bound in bounds if isinstance(bound, tl.tensor)), None)
+        for number in numbers(*bounds, **options):
+            yield number if like is None else _scalar(number, like)
+
+    scope.set_attr(language, "range", tensors)
+
+
+def _scalar(number, like):
+    data = np.array([number], like.handle.data.dtype)
+    return tl.tensor(TensorHandle(data, like.handle.dtype), like.dtype)
 
 
 def _number(value):
@@ -85,5 +106,4 @@ def _insert_slice(whole, part, offsets, sizes, strides):
 
 
 def _get_element(whole, index):
-    data = np.array([whole.handle.data[tuple(map(_number, index))]])
-    return tl.tensor(TensorHandle(data, whole.handle.dtype), whole.dtype)
+    return _scalar(whole.handle.data[tuple(map(_number, index))], whole)

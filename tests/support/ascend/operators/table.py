@@ -19,6 +19,7 @@ from tests.support.ascend.operators import (
     kda,
     latent,
     packaged,
+    qwen4,  # noqa: F401
     sampling,  # noqa: F401  It adds its operator as it is imported.
     scatter,
 )

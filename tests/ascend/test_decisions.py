@@ -26,14 +26,14 @@ def post(url, body):
 
 
 @torch.no_grad()
-def assert_decides_like(url, model):
+def assert_decides_like(url, model, tolerance=0.005):
     for question, options in QUESTIONS.items():
         body = {"question": question, "options": options, "method": "labels"}
         reply = post(f"{url}/v1/choice", body)
         logits = model(torch.tensor([prompt_ids(question, options)])).logits[0, -1]
         expected = logits[ids_of("ABC"[: len(options)])].softmax(0).tolist()
         found = [option["probability"] for option in reply["options"]]
-        assert found == pytest.approx(expected, abs=0.005)
+        assert found == pytest.approx(expected, abs=tolerance)
 
 
 @pytest.mark.parametrize(

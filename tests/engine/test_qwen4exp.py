@@ -1,4 +1,4 @@
-"""The published head's model. Its forward pass needs a GPU, so this stops at `compute_logits`."""
+"""The published head's model on a CPU, up to `compute_logits`. tests/next runs it whole."""
 
 import pytest
 import torch

@@ -57,7 +57,7 @@ def serve(model, folder, run, **options):
     if "tensor_parallel_size" not in options:
         flags = ["--language-model-only"] * options.get("language_model_only", False)
         found = planned.plan(folder, "--devices", 1, *flags, chip=options["on"])
-        share = found["weight_bytes_per_device"] / parameters
+        share = (found["weight_bytes_per_device"] + found["host_bytes_per_device"]) / parameters
     return Outcome(error, held / eight_bit_size(folder, model.unloaded), share)
 
 
@@ -67,25 +67,30 @@ def _decode_and_count(llm):
 
 def _bytes(model):
     """Those of the parameters, and with them those of whatever a layer has derived from them."""
-    tensors = list(model.parameters())
+    tensors, copies = list(model.parameters()), 0
     for prefix, module in model.named_modules():
         for name, value in (vars(module) | module._buffers).items():
             if not _NOT_WEIGHTS.search(f"{prefix}.{name}"):
                 tensors += value if isinstance(value, list | tuple) else [value]
+            if name.startswith("_textgr_nz_"):  # `plan` counts these too.
+                copies += value.nbytes
     storages = (each.untyped_storage() for each in tensors if isinstance(each, torch.Tensor))
-    return planned.parameter_bytes(model), sum(
+    return planned.parameter_bytes(model) + copies, sum(
         {s.data_ptr(): s.nbytes() for s in storages}.values()
     )
 
 
 @torch.no_grad()
 def worst_error(decoded, twin):
-    """Return the norm of the logits' error over that of the logits, each less its mean."""
+    """Return the norm of the logits' error over that of the logits, each less its mean.
+
+    If the twin gives a batch of logits, any of them is right.
+    """
     errors = []
     for prompt, tokens, got in zip(decoded.prompts, decoded.tokens, decoded.logprobs, strict=True):
-        logits = twin(torch.tensor([prompt + tokens[:-1]]), use_cache=False).logits[0]
-        got, expected = (x - x.mean(1, keepdim=True) for x in (got, logits[len(prompt) - 1 :]))
-        errors.append((got - expected).norm(dim=1) / expected.norm(dim=1))
+        logits = twin(torch.tensor([prompt + tokens[:-1]]), use_cache=False).logits
+        got, expected = (x - x.mean(-1, keepdim=True) for x in (got, logits[:, len(prompt) - 1 :]))
+        errors.append(((got - expected).norm(dim=-1) / expected.norm(dim=-1)).amin(0))
     return torch.cat(errors).max().item()
 
 

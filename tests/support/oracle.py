@@ -24,7 +24,7 @@ def decoded_tensors(folder):
     for name in [name for name in tensors if name.endswith(".weight_scale")]:
         weight = name.removesuffix("_scale")
         tensors[weight] = decode(tensors[weight], tensors.pop(name))
-    return {name: tensor.float() for name, tensor in tensors.items()}
+    return {name: t if t.dtype == torch.int64 else t.float() for name, t in tensors.items()}
 
 
 def transformers_model(folder):

@@ -40,9 +40,10 @@ def search_for(
         field.name: _value(field.name, value)
         for field in dataclasses.fields(Launch)
         if (value := getattr(given, field.name, None)) is not None
-        and field.name not in ("dtype", "speculative_config")
+        and field.name not in ("dtype", "speculative_config", "engram_config")
     }
     values = {key: value for key, value in values.items() if value is not None}
+    values["engram_config"] = vllm_options.json_object(given, vllm_options.ENGRAM)
     launch = Launch(_dtype(whole, given, device), asked, speculative_config=speculative, **values)
     planned = model_of(whole, device, drafter)
     _check_once(planned, launch, given)

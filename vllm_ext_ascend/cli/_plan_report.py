@@ -78,6 +78,7 @@ def summary(search: Search, launch: Launch, devices: int, line: Line) -> dict[st
         "loader_reason": budget.loader.reason,
         "layers": _layers(budget, chip, host),
         "weight_bytes_per_device": budget.weight_bytes,
+        "host_bytes_per_device": max(sum(h.host_bytes for h in s.held) for s in budget.stages),
         "reserve_bytes_per_device": budget.reserve,
         "cache_bytes_per_device": max(budget.room(budget.tightest), 0),
         "cache_bytes_per_token": sum(each.per_token for each in caches),
@@ -129,13 +130,13 @@ def _layers(budget: Budget, chip: str, host: str) -> list[dict[str, Any]]:
 
 
 def _scheme(held: Held, launch: Launch) -> str:
-    if held.layer.item and held.layer.kind is not Kind.OTHER:
+    if held.layer.item and not held.scheme and held.layer.kind is not Kind.OTHER:
         return "as stored"
     return str(held.scheme or launch.dtype).removeprefix("torch.")
 
 
 def _kernel(held: Held, stage: Sequence[Held], launch: Launch, chip: str) -> str:
-    if held.layer.kind is Kind.TABLE:
+    if held.layer.kind in (Kind.TABLE, Kind.NGRAMS):
         return "a lookup of rows"
     experts = held.layer.kind is Kind.EXPERTS
     others = [each for each in stage if experts and each.layer.parent == held.layer.parent]
@@ -223,6 +224,8 @@ def _figures(plan: dict[str, Any]) -> Iterator[tuple[str, str]]:
     used = f"{plan['devices_used']}: tensor parallel {plan['tensor_parallel_size']}"
     yield "Devices used", used + f", pipeline parallel {stages}" * (stages > 1)
     yield "Weights", f"{readable(plan['weight_bytes_per_device'])} on each device"
+    if host := plan["host_bytes_per_device"]:
+        yield "N-gram table", f"{readable(host)} of the host's memory for each device"
     yield "Reserve", f"{readable(plan['reserve_bytes_per_device'])} for activations and graphs"
     room = readable(plan["cache_bytes_per_device"])
     if plan["cache_tokens"] is None:

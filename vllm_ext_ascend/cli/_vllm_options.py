@@ -18,7 +18,7 @@ from typing import Any
 from vllm_ext_ascend.errors import InputError, first_line
 from vllm_ext_ascend.plugin import versions
 
-OVERRIDES, SPECULATIVE = "--hf-overrides", "--speculative-config"
+OVERRIDES, SPECULATIVE, ENGRAM = "--hf-overrides", "--speculative-config", "--engram-config"
 _SHORTHANDS = {"method": "method", "model": "model", "tokens": "num_speculative_tokens"}
 _FOR_A_PLAN = (
     *("--tensor-parallel-size -tp", "--pipeline-parallel-size -pp", "--data-parallel-size -dp"),
@@ -75,6 +75,7 @@ def parse(options: Sequence[str]) -> argparse.Namespace:
     parser.add_argument("--spec-tokens", type=int)
     parser.add_argument("--quantization", "-q")
     parser.add_argument(OVERRIDES)
+    parser.add_argument(ENGRAM)
     parser.add_argument(SPECULATIVE, "-sc")
     # "append" keeps a secret that a later one replaces, which must be hidden too.
     parser.add_argument("--hf-token", nargs="?", action="append", default=[])

@@ -12,10 +12,10 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from vllm_ext_ascend.errors import InputError, first_line
 from vllm_ext_ascend.files import mistral
 from vllm_ext_ascend.files.loading import Weights, load_checked, require_all
-from vllm_ext_ascend.layers import dense, quirks
+from vllm_ext_ascend.layers import dense, ngram_table, quirks
 from vllm_ext_ascend.layers.config import ExtAscendConfig
 from vllm_ext_ascend.layers.experts.weights import DOWN, UP
-from vllm_ext_ascend.layers.inventory import block_of
+from vllm_ext_ascend.layers.inventory import same_layer
 from vllm_ext_ascend.layers.linear import QuantizedLinearMethod, padding_rows
 from vllm_ext_ascend.layers.load_tracer import LoadTracer
 from vllm_ext_ascend.layers.report import report_expanded
@@ -63,6 +63,7 @@ def check_loading(
         def converted(checked: Weights) -> Weights:
             checked = quirks.split_dense_stacks(model, checked)
             sound = quirks.place_routing_biases(model, _sound(checked, config, idle))
+            sound = ngram_table.for_this_rank(model, sound)
             return converter(sound) if converter else sound
 
         if not whole:
@@ -146,6 +147,7 @@ def _pieces(model: nn.Module, drafter: bool) -> dict[str, int]:
         # Ascend derives copies of its own, and rounding computes the scales.
         if not parameter.numel() or ".ascend_" in name or leaf.endswith(dense.SCALE):
             continue
+        owner = model.get_submodule(path.rpartition(".")[0])
         if isinstance(layer, RoutedExperts):
             if leaf.startswith((UP, DOWN)):
                 gated = leaf.startswith(UP) and layer.moe_config.is_act_and_mul
@@ -153,10 +155,11 @@ def _pieces(model: nn.Module, drafter: bool) -> dict[str, int]:
         elif drafter and not isinstance(method, QuantizedLinearMethod):
             continue
         elif isinstance(layer, LinearBase):
-            owner = model.get_submodule(path.rpartition(".")[0])
             # No tensor fills the last piece. Before vLLM 0.35, only Kimi's attention said so.
             padded = bool(padding_rows(layer) or getattr(owner, "in_proj_padding", 0))
             pieces[name] = len(getattr(layer, "output_sizes", [0])) - padded
+        elif ngram_table.is_owner(owner) and leaf == "weight":
+            pieces[name] = len(ngram_table.own_shards(owner))
         # Attention has a method too, for the scales of its cache.
         elif method is None or isinstance(layer, VocabParallelEmbedding):
             pieces[name] = 1
@@ -180,7 +183,7 @@ def _require_filled(
         elif name in pieces and name not in reported:
             unfilled[name] = name
     for name, lack in unfilled.items():
-        if stray := next((each for each in unused if _same_layer(name, each)), None):
+        if stray := next((each for each in unused if same_layer(name, each)), None):
             raise InputError(
                 f"vLLM's {type(model).__name__} has no place for {stray}, and leaves {lack} "
                 "unfilled; use a checkpoint that names this layer's tensors as the original does"
@@ -200,12 +203,6 @@ def _surplus(model: nn.Module, name: str) -> InputError:
         f"{name} is surplus: vLLM's {type(model).__name__} has no place for it; use the "
         "config.json that belongs to this checkpoint, or a vLLM that knows a tensor of that name"
     )
-
-
-def _same_layer(one: str, other: str) -> bool:
-    """vLLM may keep a stack of layers under another parent than the checkpoint does."""
-    first, second = (block_of(name).split(".")[-2:] for name in (one, other))
-    return first == second != [""]
 
 
 def _part_of(name: str) -> str:

@@ -81,6 +81,10 @@ class ExtAscendConfig(QuantizationConfig):
         asked = settings.of(hf_config, model_name, revision) if hf_config else settings.Settings()
         self.options = options_for(self.options.chip, self.layout, asked)
         if hf_config is not None:
+            text = hf_config.get_text_config()
+            self.inventory.renumber_drafter(getattr(text, "num_hidden_layers", None) or 0)
+            if self.inventory.fp8_tables:  # vLLM would otherwise go by the class of this config.
+                text.ple_embedding_dtype = "float8_e4m3fn"
             # vLLM's compile cache hashes hf_config, but neither the layout nor this plugin.
             layout = repr((_source(), self.options, sorted(self.inventory.modules.items())))
             hf_config.ext_ascend_layout = hashlib.sha256(layout.encode()).hexdigest()

@@ -11,6 +11,7 @@ from vllm_ext_ascend.files.loading import RESTORE, require_all
 from vllm_ext_ascend.planning.roles import ROW_PARALLEL
 from vllm_ext_ascend.weights.awq import is_activation_scale
 from vllm_ext_ascend.weights.layout import Headers, Layout, Role, StoredModule
+from vllm_ext_ascend.weights.ngram_tables import fp8_tables, without_tables
 from vllm_ext_ascend.weights.stacks import Stacks
 
 # For model classes that fuse these without declaring it.
@@ -21,6 +22,7 @@ _USUAL_FUSIONS = {
 }
 Fusions = Mapping[str, Sequence[str]]
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)\.\w+")
+_MTP_LAYER = re.compile(r"^(?:.*\.)?mtp\.layers\.(\d+)")
 
 
 class Inventory:
@@ -29,7 +31,8 @@ class Inventory:
     def __init__(self, layout: Layout | None, headers: Headers) -> None:
         self.headers, self.stacks = headers, Stacks(headers)
         headers = self.stacks.headers
-        self.modules = layout.read(headers) if layout else {}
+        self.fp8_tables = fp8_tables(headers)
+        self.modules = layout.read(without_tables(headers)) if layout else {}
         self._by_name = {
             f"{alias}.weight": module
             for name, module in self.modules.items()
@@ -53,6 +56,15 @@ class Inventory:
         """Earlier names stay valid, since nested models and drafters each bring a mapper."""
         self._by_name |= mapper.apply_dict(self._by_name)
         self._experts |= mapper.apply_dict(self._experts)
+
+    def renumber_drafter(self, layers: int) -> None:
+        """Qwen4Exp's MTP layers count from 0 in a checkpoint, and from `layers` in vLLM."""
+
+        def moved(name: str) -> str:
+            return _MTP_LAYER.sub(lambda found: f"mtp.layers.{layers + int(found[1])}", name)
+
+        self._by_name = {moved(name): each for name, each in self._by_name.items()} | self._by_name
+        self._experts = {moved(name): each for name, each in self._experts.items()} | self._experts
 
     def find(self, name: str) -> StoredModule | None:
         return _look_up(self._by_name, f"{name}.weight")
@@ -110,6 +122,12 @@ def block_of(name: str) -> str:
     """Return the numbered layer in which a name lies, such as `model.layers.3`, or else ""."""
     match = re.match(r".*?\.\d+(?=\.)", name)
     return match[0] if match else ""
+
+
+def same_layer(one: str, other: str) -> bool:
+    """vLLM may keep a stack of layers under another parent than the checkpoint does."""
+    first, second = (block_of(name).split(".")[-2:] for name in (one, other))
+    return first == second != [""]
 
 
 def _look_up(table: Mapping[str, Any], name: str) -> Any:

@@ -13,6 +13,7 @@ from vllm_ext_ascend.files.loading import Weights
 from vllm_ext_ascend.files.shards import FLOATS, Header, model_headers
 from vllm_ext_ascend.layers.config import ExtAscendConfig
 from vllm_ext_ascend.weights.layouts import declared_in, layout_of
+from vllm_ext_ascend.weights.ngram_tables import without_tables
 from vllm_ext_ascend.weights.stacks import Stacks
 
 _UNLIKE = "is not quantized like the running model"
@@ -87,7 +88,7 @@ def _difference(config: ExtAscendConfig, path: str, revision: str | None) -> str
         codes = (name for name, header in headers.items() if _misfits(config, name, header))
         return next((f"{name} is not dense" for name in codes), None)
     try:
-        modules = layout.read(headers := Stacks(headers).headers)
+        modules = layout.read(headers := without_tables(Stacks(headers).headers))
     except InputError as error:
         return f"its tensors are in another form ({error})"
     stored = {name.rpartition(".")[0] for name in headers}

@@ -18,12 +18,14 @@ _TRANSPOSED = ("gpt2",)
 _EXPERT = re.compile(r"(.*\.experts)\.\d+(\..*)")
 _STACKED = re.compile(r"experts\.(gate_up|up|down)_proj$|moe\.(in|out)put_linear\.weight$")
 _NOT_HELD = re.compile(r"\.(inv_freq|(cos|sin)_cached|position_ids|attn\.(masked_)?bias)$")
+_NGRAMS = re.compile(r"(.*\.ngram_embedding)(\.shard_\d+)?\.weight")
 _NUMBER = re.compile(r"\.(\d+)\.")
 _LLAMA_4_PERMUTES = ("weight", "weight_packed", "weight_scale")
 
 
 class Kind(enum.Enum):
     TABLE = "embedding"
+    NGRAMS = "n-gram table"
     HEAD = "output layer"
     LINEAR = "linear"
     EXPERTS = "routed experts"
@@ -100,7 +102,10 @@ def layers_of(stored: Stored) -> list[Layer]:
         if _NOT_HELD.search(name):
             continue
         base, shape, item = name.removesuffix(".weight"), header.shape, _item(header)
-        if len(shape) == 3 and _STACKED.search(name):
+        if table := _NGRAMS.fullmatch(name):  # Its shards are its parts.
+            layer = Layer(table[1], Kind.NGRAMS, shape[1], item=item)
+            layers.setdefault(table[1], layer).parts[name] = shape[0]
+        elif len(shape) == 3 and _STACKED.search(name):
             down = "down" in roles.leaf_of(base) or "output" in roles.leaf_of(base)
             # Some families store the inputs first.
             turned = shape[1 if down else 2] != stored.value("hidden_size")

@@ -55,6 +55,10 @@ def caches_of(
                 kind, size = "latent", layer.parts[_LATENT] * item
             elif layer.name.endswith(".indexer.wk"):  # A GPU keeps FP8 and a scale.
                 kind, size = "latent", layer.rows + 4 if chip == "cuda" else layer.rows * item
+            elif layer.leaf in ("index_qk_proj", "index_k_proj"):  # One key for some tokens.
+                width = stored.value("indexer_head_dim") or layer.rows
+                tokens = stored.value("indexer_compress_ratio") or 1
+                kind, size = "latent", width * launch.dtype.itemsize // tokens
             elif layer.leaf in _QKV:
                 kind, size = "grouped", kv_share(layer, stored, ranks)[1] * item
                 if launch.kv_cache_dtype.endswith("per_token_head"):  # Two scales a head.
@@ -95,6 +99,9 @@ def _recurrent(
 ) -> Cached:
     """A state of each output, and the last few inputs of each convolution. Each draft has one."""
     drafts, item = launch.draft_tokens, launch.dtype.itemsize
+    if ".ple." in (first := convolutions[0]).name:  # It is dilated, and no rank's share.
+        steps = (first.columns - 1) * stored.value("ngram_size") + drafts
+        return Cached(first, "recurrent", per_request=first.rows * steps * item * (1 + drafts))
     recent = sum(layer.rows * (layer.columns - 1 + drafts) for layer in convolutions) * item
     outputs = sum(layer.columns for layer in family if layer.leaf in roles.ROW_PARALLEL)
     width = stored.value(*_STATE_SIZES) or (stored.value("linear_attn_config") or {}).get(

@@ -8,10 +8,12 @@ from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.planning import roles
 from vllm_ext_ascend.planning.anatomy import Kind, Layer
 from vllm_ext_ascend.planning.cache import kv_share
+from vllm_ext_ascend.planning.chips import ASCEND
 from vllm_ext_ascend.planning.launch import Launch
 from vllm_ext_ascend.planning.options import Options, takes_experts
 from vllm_ext_ascend.planning.stored import Stored
 from vllm_ext_ascend.weights.layout import Role, StoredModule
+from vllm_ext_ascend.weights.ngram_tables import GROUP
 from vllm_ext_ascend.weights.scheme import FP8, INT8, Inputs, Scheme
 
 FEWER_RANKS = "a smaller --tensor-parallel-size"
@@ -31,6 +33,7 @@ class Held:
     scheme: Scheme | None
     bytes: int
     weights: int
+    host_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -44,14 +47,28 @@ class Holder:
 
     def hold(self, layer: Layer) -> Held:
         """It refuses a layer that the ranks cannot share, or that no kernel takes."""
+        if layer.kind is Kind.NGRAMS:
+            return self._hold_ngrams(layer)
         count, rows, columns = self._share(layer)
         scheme = self._scheme(layer, rows, columns)
         if scheme is None:
             size = rows * columns * (layer.item or self.launch.dtype.itemsize)
+            if self.chip in ASCEND and "hyper_connection" in layer.name and rows > 1 < columns:
+                size *= 2  # vllm-ascend keeps a tiled copy for decoding.
         else:
             scales = scheme.groups(columns) * self._scale_bytes(layer, scheme)
             size = rows * (columns * scheme.bits / 8 + scales)
         return Held(layer, rows, columns, scheme, math.ceil(count * size), count * rows * columns)
+
+    def _hold_ngrams(self, layer: Layer) -> Held:
+        """Unless vLLM is told otherwise, the table lies on the host, but for any int8 scales."""
+        rows = -(-layer.rows // self.launch.tensor_parallel_size)
+        weights = rows * layer.columns
+        table = int(weights * (layer.item or self.launch.dtype.itemsize))
+        int8 = layer.item and self.options and self.options.on_ascend
+        scheme, scales = (Scheme(8, GROUP), 4 * weights // GROUP) if int8 else (None, 0)
+        host = table if self.launch.engram_config.get("cpu_offload", True) else 0
+        return Held(layer, rows, layer.columns, scheme, table + scales - host, weights, host)
 
     def _share(self, layer: Layer) -> tuple[int, int, int]:
         launch, count, rows, columns = self.launch, layer.count, layer.rows, layer.columns

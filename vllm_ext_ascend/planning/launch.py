@@ -27,6 +27,7 @@ class Launch:
     mm_encoder_tp_mode: str = "weights"
     language_model_only: bool = False
     speculative_config: Mapping[str, Any] = field(default_factory=dict)
+    engram_config: Mapping[str, Any] = field(default_factory=dict)
     max_model_len: int | None = None
     max_num_batched_tokens: int = 8192
     max_num_seqs: int = 256

@@ -18,8 +18,8 @@ ROW_PARALLEL = (
 )
 # Models and devices read a router's weight, or its dtype, without calling the layer.
 ROUTERS = ("gate", "router", "modality_router")
-# DeepSeek-V4's operators take these weights as they are.
-_READ_RAW = r"\.wo_a$|\.compressor\.(wkv|wgate)$"
+# The operators of DeepSeek-V4 and Qwen4Exp take these weights as they are.
+_READ_RAW = r"\.wo_a$|\.compressor\.(wkv|wgate)$|hyper_connection(_mixer)?\."
 # All the linear layers that some model of vLLM reads as dense.
 READ_AS_DENSE = re.compile(
     r"""
@@ -33,7 +33,8 @@ READ_AS_DENSE = re.compile(
 REPLICATED = re.compile(
     r"""
       \.(fused_qkv_a_proj | eh_proj | per_layer_input_gate | per_layer_projection) $
-    | \.(indexer | altup)\.
+    | \.index_k_proj $
+    | \.(indexer | altup | ple | \w*hyper_connection\w*)\.
     """,
     re.VERBOSE,
 )

@@ -18,6 +18,7 @@ from vllm_ext_ascend.planning import roles
 from vllm_ext_ascend.weights.fp8_int4 import is_compressed
 from vllm_ext_ascend.weights.layout import Headers, Layout, StoredModule
 from vllm_ext_ascend.weights.layouts import LAYOUTS, declared_in, layout_of, method_of
+from vllm_ext_ascend.weights.ngram_tables import without_tables
 from vllm_ext_ascend.weights.stacks import Stacks
 
 Config = Mapping[str, Any]
@@ -112,7 +113,7 @@ class Stored:
     def contents(self) -> Contents:
         if not self.headers:
             return self._expected(self.imagine())
-        modules = self.layout.read(self.headers) if self.layout else {}
+        modules = self.layout.read(without_tables(self.headers)) if self.layout else {}
         owned = {f"{name}.{leaf}" for name, module in modules.items() for leaf in module.leaves}
         return Contents(modules, {n: h for n, h in self.headers.items() if n not in owned})
 
@@ -128,7 +129,8 @@ class Stored:
                 if expected := self.layout.expect(module, *header.shape):
                     modules[module] = expected
                     continue
-            tensors[name] = header
+            ngrams = module.endswith(".ngram_embedding") and self.layout.expect(module, 1, 32)
+            tensors[name] = Header("F8_E4M3", header.shape) if _is_fp8(ngrams) else header
         return Contents(modules, tensors)
 
     def dense_linears(self) -> dict[str, Header]:
@@ -192,6 +194,10 @@ def headers_if_any(model: str, revision: str | None, load_format: str = "auto") 
         elif has_weights(Path(model)):
             raise
         return {}
+
+
+def _is_fp8(module: Any) -> bool:
+    return bool(module and module.scheme.fp8)
 
 
 def _merged(config: Config, overrides: Config) -> dict[str, Any]:

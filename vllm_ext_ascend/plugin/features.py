@@ -215,6 +215,19 @@ FEATURES = [
     ),
     Feature("An int8 cache", _SETTINGS, lambda c: uses.setting(c, "cache")),
     int8_cache.ON_ASCEND,
+    Feature(
+        "Qwen4Exp's FP8 table on Ascend",
+        [
+            Hook(
+                "vllm.models.qwen4_exp.common.ngram_embedding:"
+                "Qwen4ExpPLEEmbeddingMethod.from_quant_config",
+                "layers.ngram_table:choose_method",
+                "The table does not ask the quantization config for its method.",
+                when=lambda: not versions.before("0.35"),
+            )
+        ],
+        lambda c: uses.device("npu") and uses.ngram_table(c) and COMPRESSED_WEIGHTS.used(c),
+    ),
     LAYERWISE_RELOAD,
     DECISIONS,
     Feature(

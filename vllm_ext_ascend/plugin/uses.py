@@ -36,6 +36,10 @@ def latent_attention(config: Any) -> bool:
     return hasattr(config.model_config.hf_text_config, "kv_lora_rank")
 
 
+def ngram_table(config: Any) -> bool:
+    return bool(getattr(config.model_config.hf_text_config, "ple_layer_ids", None))
+
+
 def device(*types: str) -> bool:
     from vllm.platforms import current_platform
 

@@ -48,7 +48,9 @@ class ModelOpt(Layout):
 
     def read_module(self, name: str, headers: Headers) -> StoredModule:
         """A mixed model's config names its layers in several ways, so the tensors decide."""
-        scales = headers.get(f"{name}.weight_scale", Header("", ()))
+        # Experts in FP8 blocks may keep the name that the `fp8` layout gives their scales.
+        leaf = "weight_scale_inv" if f"{name}.weight_scale_inv" in headers else "weight_scale"
+        scales = headers.get(f"{name}.{leaf}", Header("", ()))
         exponents = scales.dtype in ("U8", "F8_E8M0")
         if headers.get(f"{name}.weight", Header("U8", ())).dtype == "U8":
             microscaled = exponents and "NVFP4" not in self._algorithm
@@ -58,7 +60,7 @@ class ModelOpt(Layout):
         rows, shape = headers[f"{name}.weight"].shape[:1], scales.shape
         blocks = len(shape) > 1 and shape not in ((*rows, 1), (1, 1))
         block = _MICRO if exponents else _BLOCK if blocks else None
-        return floats.read_fp8(name, headers, "weight_scale", block)
+        return floats.read_fp8(name, headers, leaf, block)
 
     def expect(self, name: str, rows: int, columns: int) -> StoredModule | None:
         names = (name, name.rsplit(".", 2)[0])  # Experts are named as a whole.

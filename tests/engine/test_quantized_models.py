@@ -70,7 +70,7 @@ def test_tensor_parallel(tiny):
     assert_right(logits, folder)
     for tensors in ranks:
         assert tensors["model.embed_tokens.weight"] == ("torch.uint8", (160, 128))
-        kind, shape = tensors["model.layers.0.mlp.gate_up_proj.weight"]
+        kind, shape = tensors["model.layers.0.mlp.gate_up_proj.operand_0"]
         assert (kind, math.prod(shape)) == ("torch.uint8", 192 * 64)
 
 

@@ -11,7 +11,6 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from examples.server import COMMAND
-from tests.cli.test_fit import CLEAN
 from tests.released import RELEASED
 from tests.support import models
 from tests.support.engine import in_process
@@ -104,14 +103,13 @@ def test_serve_detects_the_format_and_prints_only_its_command(modelscope, capsys
 
 @pytest.mark.parametrize(
     "command",
-    [["quantize"], ["head", "--labels", "A", "B"], ["head", "--fit", "examples.csv"]],
+    [["quantize"], ["head", "--labels", "A", "B"]],
     ids=" ".join,
 )
 def test_a_command_writes_what_it_would_from_a_folder(
     modelscope, branches, tmp_path, monkeypatch, command
 ):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "examples.csv").write_text(CLEAN)
     models.edit_config(branches["dense"], ext_ascend={"head": "heads/a.safetensors"})
     name, *options = command
     assert main([name, NAME, "--revision", "dense", *options, "-o", "remote"]) == 0

@@ -1,7 +1,6 @@
 """Both models with int4 or int8 routed experts, and a drafter that is quantized too."""
 
 import shutil
-from dataclasses import replace
 
 import pytest
 
@@ -47,7 +46,9 @@ def test_w4a8_keeps_its_drafter(checkpoint, tmp_path):
     quantize(str(dense), folder := tmp_path / "model", scheme="w4a8")
     twin = shutil.copytree(dense, tmp_path / "twin")
     models.edit_tensors(twin, lambda tensors: tensors.update(decoded(folder)))
-    outcome, tensors = checks.run(generate_and_list_tensors, folder, drafts=2, dtype="float32")
-    # With VNNI the kernels round their inputs to int8, which the reference does not.
-    checks.assert_right_draft(replace(outcome.draft, tolerance=1e-3), Reference(twin))
+    exact = {"EXT_ASCEND_SKIP_KERNELS": "cpu,cpu by rows"}  # With VNNI those round their inputs.
+    outcome, tensors = checks.run(
+        generate_and_list_tensors, folder, drafts=2, dtype="float32", env=exact
+    )
+    checks.assert_right_draft(outcome.draft, Reference(twin))
     assert any("experts" in key and "uint8" in dtype for key, (dtype, _) in tensors.items())

@@ -28,6 +28,12 @@ def with_outliers(tensors, offset=0):
             tensor[:, 5 : 32 * tensor.shape[1] // values : 32] /= HUGE
 
 
+def halve_the_experts(tensors):
+    """At full size, int8 weights alone have an error of 0.026, with no outlier at all."""
+    for name in [name for name in tensors if name.endswith("w2.weight")]:
+        tensors[name] /= 2
+
+
 class Int8Inputs(torch.overrides.TorchFunctionMode):
     """As a stock engine rounds them: one scale a token, and no rotation."""
 
@@ -52,6 +58,9 @@ def test_it_keeps_the_function_and_makes_inputs_fit(
     """An accelerator computes in the checkpoint's dtype."""
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: in_bfloat16)
     source = dense(name)
+    if name == "mixtral":  # Any rounding would flip some of a random router's choices.
+        models.edit_config(source, num_experts_per_tok=read_config(source)["num_local_experts"])
+        models.edit_tensors(source, halve_the_experts)
     models.edit_tensors(source, lambda tensors: with_outliers(tensors, offset))
     cli("quantize", source, "-o", plain := tmp_path / "plain", *OPTIONS[:2], "--no-calibrate")
     report = cli("quantize", source, "-o", out, *OPTIONS)

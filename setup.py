@@ -27,6 +27,7 @@ setup(
         "huggingface-hub",
         "packaging",
         "pillow",
+        "psutil",
         "pyarrow",
         "pydantic",
         "safetensors>=0.8",

@@ -3,14 +3,11 @@
 import contextlib
 import importlib.util
 import itertools
-import json
-import subprocess
-import sys
-import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from vllm_ext_ascend import isolation
 from vllm_ext_ascend.errors import InputError, first_line
 from vllm_ext_ascend.logs import logger
 
@@ -110,30 +107,18 @@ def checkpoint_marks(folder: Path, tokenizer: Any, messages: int = 1) -> list[li
     if importlib.util.find_spec("vllm") is None:
         logger.warning(f"{folder} has no usable chat template, and vLLM is not here to write one")
         return None
-    # In a process of its own, as vLLM registers its own classes of config with Transformers.
-    with tempfile.NamedTemporaryFile("r") as answer:
-        command = [sys.executable, "-m", __name__, str(folder), str(messages), answer.name]
-        result = subprocess.run(command, capture_output=True, text=True, errors="replace")
-        if result.returncode == 0:
-            return json.load(answer)
-    cause = result.stderr.strip().rpartition("\n")[2]
-    logger.warning(f"vLLM writes no chat for {folder}, so it is read as plain text: {cause}")
-    return None
+    try:  # Apart, as vLLM registers its own classes of config with Transformers.
+        return isolation.call(f"{__name__}:_rendered_marks", str(folder), messages)
+    except isolation.CallError as cause:
+        logger.warning(f"vLLM writes no chat for {folder}, so it is read as plain text: {cause}")
+        return None
 
 
-def _write_marks(folder: str, messages: str, answer: str) -> None:
+def _rendered_marks(folder: str, messages: int) -> list[list[int]]:
     from vllm.config import ModelConfig, VllmConfig
     from vllm.renderers import renderer_from_config
 
-    try:
-        # Set afterwards, or vLLM would ask whether this machine can run the model.
-        config = VllmConfig()
-        config.model_config = ModelConfig(folder, hf_overrides={"quantization_config": None})
-        marks = Chat.of_renderer(renderer_from_config(config)).marks(int(messages))
-    except ValueError as error:
-        sys.exit(" ".join(str(error).split()))
-    Path(answer).write_text(json.dumps(marks))
-
-
-if __name__ == "__main__":
-    _write_marks(*sys.argv[1:])
+    # Set afterwards, or vLLM would ask whether this machine can run the model.
+    config = VllmConfig()
+    config.model_config = ModelConfig(folder, hf_overrides={"quantization_config": None})
+    return Chat.of_renderer(renderer_from_config(config)).marks(messages)

@@ -43,7 +43,7 @@ def test_a_healthy_machine():
 
 def test_a_torch_that_does_not_import(tmp_path):
     (tmp_path / "torch.py").write_text("raise ImportError('libhccl.so: no such file')")
-    env = os.environ | {"PYTHONPATH": str(tmp_path)}
+    env = os.environ | {"PYTHONPATH": f"{tmp_path}:{os.getenv('PYTHONPATH', '')}"}
     done = subprocess.run(COMMAND, capture_output=True, text=True, env=env)
     assert done.returncode == 1
     assert "FAILED: the checks stopped at ImportError: libhccl.so" in done.stdout

@@ -44,15 +44,21 @@ def test_a_broken_install_still_gives_a_file_with_nothing_private(tmp_path):
 
 def served(folder, form, dtype, swap=False):
     import torch
+    from safetensors.torch import load_file, save_file
 
     from vllm_ext_ascend.diagnostics import served
 
     never_compile()
     if swap:  # As a kernel would that takes another row's scales.
-        store = served._store_as_int4
-        served._store_as_int4 = lambda folder, grids, *args, **kwargs: store(
-            folder, {n: (c, torch.roll(s, 1, 0)) for n, (c, s) in grids.items()}, *args, **kwargs
-        )
+        quantize = served.quantize
+
+        def swapping(dense, output, **options):
+            quantize(dense, output, **options)
+            tensors = load_file(file := output / "model.safetensors")
+            scales = {n: torch.roll(t, 1, 0) for n, t in tensors.items() if n.endswith("_scale")}
+            save_file({n: t.clone() for n, t in (tensors | scales).items()}, file)
+
+        served.quantize = swapping
     return served.check(folder, form, dtype, graphs=False)
 
 
@@ -71,10 +77,6 @@ def test_the_served_check_on_ascend(tmp_path, on, form, dtype, kernel):
 
 def test_the_served_check_sees_wrong_scales(tmp_path):
     assert in_process(served, tmp_path, "int4", "bfloat16", True)["error"] > 2 * report.LIMIT
-
-
-def test_a_step_that_hangs_is_ended():
-    assert "did not finish" in report._python(["-c", "import time; time.sleep(900)"], 0.2)[1]
 
 
 def test_an_existing_file_is_refused_at_once(tmp_path, capsys):

@@ -21,7 +21,13 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in pkgutil.iter_modules(__path__):
         if not module.name.startswith("_"):
-            importlib.import_module(f"{__name__}.{module.name}").add_to(commands)
+            command = importlib.import_module(f"{__name__}.{module.name}")
+            name, about = module.name.replace("_", "-"), command.__doc__ or ""
+            own = commands.add_parser(name, help=about.partition("\n")[0], description=about)
+            own.set_defaults(run=command.run)
+            command.add_arguments(own)
+            # One of vLLM's options may be the start of one of ours.
+            own.allow_abbrev = own.get_default("vllm_options") is None
     arguments, others = parser.parse_known_args(argv)
     if "vllm_options" in arguments:
         # Before MODEL, the value of an option that is unknown here would be taken for it.

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from vllm_ext_ascend import settings
 from vllm_ext_ascend.cli._vllm_options import quietly
 from vllm_ext_ascend.constants import METHOD
 from vllm_ext_ascend.errors import InputError
@@ -13,13 +14,14 @@ from vllm_ext_ascend.logs import logger
 from vllm_ext_ascend.planning.chips import Device
 from vllm_ext_ascend.planning.loader import choose_loader
 from vllm_ext_ascend.planning.stored import NoConfigError, Stored, read_stored
-from vllm_ext_ascend.settings import Settings
 
 # With another load format, the folder's safetensors are not the weights, or not whole ones.
 READ_SAFETENSORS = (
     *("auto", "hf", "mistral", "safetensors", "fastsafetensors", "instanttensor"),
     *("runai_streamer", "dummy"),
 )
+# A compact head would hide all but its labels, so a model to be measured keeps only these settings.
+CHOICES = {"weights": ["int8", "int4"], "activations": ["int8"], "cache": ["int8"]}
 
 
 @dataclass(frozen=True)
@@ -69,10 +71,16 @@ def detect_in(stored: Stored, device: Device) -> Detected:
     if stored.method == METHOD or stored.is_bare_fp8_int4:
         _ = stored.contents  # It checks the headers.
         return Detected(stored.config, True, None if stored.declared else METHOD, stored=stored)
-    loader = choose_loader(stored, device, Settings())
+    loader = choose_loader(stored, device, settings.Settings())
     return Detected(
         stored.config, False, loader.lacking and loader.quantization, loader.lacking, stored
     )
+
+
+def held_as(overrides: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, str]:
+    """Check the settings that `vllm serve` would take, and return those that change the layers."""
+    asked = settings.checked(overrides.get(settings.KEY, config.get(settings.KEY)))
+    return {key: value for key in CHOICES if (value := getattr(asked, key))}
 
 
 def _has_small_files(model: str, revision: str | None) -> bool:

@@ -9,7 +9,6 @@ from importlib import util
 from typing import Any
 
 from vllm_ext_ascend import settings
-from vllm_ext_ascend.cli._held_as import held_as
 from vllm_ext_ascend.decisions.questions import MAX_OPTIONS
 from vllm_ext_ascend.errors import InputError, first_line
 from vllm_ext_ascend.plugin import versions
@@ -57,7 +56,7 @@ def opened(arguments: argparse.Namespace, examples: Sequence[Any], words: str) -
 
 
 def _start(arguments: argparse.Namespace, examples: Sequence[Any], words: str) -> tuple[Any, Any]:
-    from vllm_ext_ascend.cli._detect import detect
+    from vllm_ext_ascend.cli._detect import detect, held_as
 
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     os.environ.pop(settings.HEAD_VARIABLE, None)

@@ -12,6 +12,7 @@ from vllm_ext_ascend.cli._shapes import completed
 from vllm_ext_ascend.draft.drafters import check_parallelism
 from vllm_ext_ascend.draft.dry_run import check_draft_settings
 from vllm_ext_ascend.errors import InputError
+from vllm_ext_ascend.models.longcat import check_parallel_modes
 from vllm_ext_ascend.models.wemm import is_wemm
 from vllm_ext_ascend.planning.budget import Model, model_of
 from vllm_ext_ascend.planning.chips import Device
@@ -118,16 +119,4 @@ def _check(model: Model, launch: Launch) -> None:
     if launch.asked.draft_length:
         check_parallelism(vars(launch))
     if model.stored.model_type == "longcat_flash" and model.device.chip != "cuda":
-        refused = {
-            "--data-parallel-size": launch.data_parallel_size > 1,
-            "--pipeline-parallel-size and MTP": launch.pipeline_parallel_size > 1
-            and launch.uses_mtp,
-            "--decode-context-parallel-size": launch.decode_context_parallel_size > 1,
-            "--enable-expert-parallel": launch.enable_expert_parallel
-            and model.device.kind == "cpu",
-        }
-        if option := next((option for option, asked in refused.items() if asked), None):
-            raise InputError(
-                f"LongCat-Flash is not known to be right with {option} on {model.device.kind}; "
-                "drop it and use --tensor-parallel-size"
-            )
+        check_parallel_modes(vars(launch), {}, launch.uses_mtp, model.device.kind)

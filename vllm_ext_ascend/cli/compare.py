@@ -1,4 +1,7 @@
-"""Run two models through vLLM, and say how far the second is from the first."""
+"""Run two models through vLLM, and say how far the second is from the first.
+
+Other options, such as --tensor-parallel-size, go to vLLM.
+"""
 
 import argparse
 import itertools
@@ -11,9 +14,8 @@ from typing import Any
 
 from vllm_ext_ascend import settings
 from vllm_ext_ascend.cli import _vllm_options as vllm_options
-from vllm_ext_ascend.cli._arguments import Commands, add_corpus
-from vllm_ext_ascend.cli._detect import detect
-from vllm_ext_ascend.cli._held_as import CHOICES, held_as
+from vllm_ext_ascend.cli._arguments import add_corpus
+from vllm_ext_ascend.cli._detect import CHOICES, detect, held_as
 from vllm_ext_ascend.corpora.corpus import Corpus
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.quantizer.recipe import token_count
@@ -26,13 +28,7 @@ QUESTIONS = (
 _COLUMN = 48
 
 
-def add_to(commands: Commands) -> None:
-    parser = commands.add_parser(
-        "compare",
-        help=__doc__,
-        description=f"{__doc__} Other options, such as --tensor-parallel-size, go to vLLM.",
-        allow_abbrev=False,
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="ORIGINAL", help="a folder or a hub name")
     parser.add_argument("other", metavar="OTHER", help="its compressed copy, likewise")
     add_corpus(parser, "corpus", "text like the model's work, which it was not calibrated on")
@@ -52,7 +48,7 @@ def add_to(commands: Commands) -> None:
         )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("--max-kl", metavar="KL", type=float, help="exit with 3 above this KL")
-    parser.set_defaults(run=run, vllm_options=[])
+    parser.set_defaults(vllm_options=[])
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -4,53 +4,51 @@ import argparse
 import dataclasses
 import json
 import platform
-import subprocess
-import sys
 from typing import TYPE_CHECKING, Any
 
-from vllm_ext_ascend.cli._arguments import Commands
+from vllm_ext_ascend import isolation
 from vllm_ext_ascend.plugin import versions
 
 if TYPE_CHECKING:
     import torch
 
 
-def add_to(commands: Commands) -> None:
-    parser = commands.add_parser("doctor", help=__doc__, description=__doc__)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one object, for a bug report")
     parser.add_argument(
         "--dtype",
         choices=("bfloat16", "float16", "float32"),
         help="the default is bfloat16, or float16 on a chip that lacks it",
     )
-    parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:
+    report = findings(arguments.dtype)
+    print(json.dumps(report, indent=2) if arguments.json else _as_text(report))
+    return 1 if report["problems"] else 0
+
+
+def findings(dtype: str | None = None) -> dict[str, Any]:
     from vllm_ext_ascend.cli import _versions
 
     report: dict[str, Any] = {"versions": _versions.installed(), "device": {}, "kernels": []}
     problems = report["problems"] = []
     try:
-        _examine(report, arguments.dtype)
+        _examine(report, dtype)
     except Exception as error:  # On a broken install even `import torch` fails. Report that too.
         problems.append(f"the checks stopped at {type(error).__name__}: {error}")
     problems += _versions.misfits(report["versions"], report["device"].get("type", ""))
     if "vllm" in report["versions"] and not versions.before(versions.FLOOR):
         _bind_features(report)
-    print(json.dumps(report, indent=2) if arguments.json else _as_text(report))
-    return 1 if problems else 0
+    return report
 
 
 def _bind_features(report: dict[str, Any]) -> None:
-    """In a process of its own, as a vLLM that is broken may print, exit or crash on import."""
-    command = [sys.executable, "-m", "vllm_ext_ascend.plugin.survey"]
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
-    if done.returncode:
-        cause = done.stderr.strip().rpartition("\n")[2]
+    try:  # A vLLM that is broken may print, exit or crash on import.
+        report["features"] = isolation.call("vllm_ext_ascend.plugin.survey:survey")
+    except isolation.CallError as cause:
         report["problems"].append(f"vLLM cannot be imported: {cause}")
         return
-    report["features"] = json.loads(done.stdout.splitlines()[-1])
     report["problems"] += [
         f"{name} cannot work on this vLLM: {problem}; {versions.USE_A_TESTED_ONE}"
         for name, problem in report["features"].items()

@@ -3,18 +3,16 @@
 import argparse
 from collections import Counter
 
-from vllm_ext_ascend.cli._arguments import Commands, add_corpus, add_model_and_output
+from vllm_ext_ascend.cli._arguments import add_corpus, add_model_and_output
 from vllm_ext_ascend.errors import InputError
 
 
-def add_to(commands: Commands) -> None:
-    parser = commands.add_parser("draft-vocab", help=__doc__, description=__doc__)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_and_output(parser, "FILE")
     add_corpus(parser, "corpus", "best the model's own answers")
     parser.add_argument(
         "--size", metavar="N", type=int, default=32768, help="tokens to keep (default: 32768)"
     )
-    parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> None:

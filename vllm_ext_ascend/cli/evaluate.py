@@ -1,4 +1,7 @@
-"""Try every decision method on labelled examples, and say which to use, if any."""
+"""Try every decision method on labelled examples, and say which to use, if any.
+
+Other options, such as --tensor-parallel-size, go to vLLM.
+"""
 
 import argparse
 import dataclasses
@@ -8,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from vllm_ext_ascend.cli._arguments import Commands, add_columns, add_encoding, question
+from vllm_ext_ascend.cli._arguments import add_columns, add_encoding, question
 from vllm_ext_ascend.cli._labelled import add_model, opened
 from vllm_ext_ascend.errors import InputError
 
@@ -19,13 +22,7 @@ _HOW = {
 }
 
 
-def add_to(commands: Commands) -> None:
-    parser = commands.add_parser(
-        "evaluate",
-        help=__doc__,
-        description=f"{__doc__} Other options, such as --tensor-parallel-size, go to vLLM.",
-        allow_abbrev=False,
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser, parser)
     file = parser.add_argument("file", metavar="FILE", help="a table of texts and labels")
     file.required = False  # If MODEL is left out, it comes in that one's place.
@@ -43,7 +40,6 @@ def add_to(commands: Commands) -> None:
         "-o", "--output", metavar="HEAD", type=Path, help="keep the fitted head in this new file"
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -1,27 +1,19 @@
-"""Write a head file: a model's output rows for some labels, or rows fitted to your examples."""
+"""Write a head file: a model's output rows for some labels, or rows fitted to your examples.
+
+With --fit, other options, such as --dtype, go to vLLM.
+"""
 
 import argparse
 from pathlib import Path
 
-from vllm_ext_ascend.cli._arguments import (
-    Commands,
-    add_columns,
-    add_encoding,
-    question,
-)
+from vllm_ext_ascend.cli._arguments import add_columns, add_encoding, question
 from vllm_ext_ascend.cli._labelled import add_model, opened
 from vllm_ext_ascend.errors import InputError
 
 _FITTING = ("question", "text-column", "label-column", "prompt", "url", "api-key", "chat-template")
 
 
-def add_to(commands: Commands) -> None:
-    parser = commands.add_parser(
-        "head",
-        help=__doc__,
-        description=f"{__doc__} With --fit, other options, such as --dtype, go to vLLM.",
-        allow_abbrev=False,
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-o", "--output", metavar="FILE", type=Path, required=True, help="must not exist yet"
     )
@@ -52,7 +44,6 @@ def add_to(commands: Commands) -> None:
         type=_words,
     )
     add_model(parser, fitting)
-    parser.set_defaults(run=run)
 
 
 def _words(prompt: str) -> str:

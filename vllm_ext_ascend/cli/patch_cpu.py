@@ -2,13 +2,12 @@
 
 import argparse
 
-from vllm_ext_ascend.cli._arguments import Commands
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.plugin.v0_30 import cpu_patches
 
 
-def add_to(commands: Commands) -> None:
-    commands.add_parser("patch-cpu", help=__doc__, description=__doc__).set_defaults(run=run)
+def add_arguments(_: argparse.ArgumentParser) -> None:
+    """It takes none."""
 
 
 def run(_: argparse.Namespace) -> None:

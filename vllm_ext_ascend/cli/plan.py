@@ -1,23 +1,19 @@
-"""Say whether a model fits, how it is held, and which line serves it. It needs no weights."""
+"""Say whether a model fits, how it is held, and which line serves it. It needs no weights.
+
+Other options are vLLM's, such as --max-model-len.
+"""
 
 import argparse
 import json
 import os
 
 from vllm_ext_ascend.cli import _vllm_options as vllm_options
-from vllm_ext_ascend.cli._arguments import Commands
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.planning.chips import CHIPS, chip_name
 from vllm_ext_ascend.quantizer.recipe import byte_count
 
 
-def add_to(commands: Commands) -> None:
-    parser = commands.add_parser(
-        "plan",
-        help=__doc__,
-        description=f"{__doc__} Other options are vLLM's, such as --max-model-len.",
-        allow_abbrev=False,
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a folder or a hub name")
     parser.add_argument("--chip", type=chip_name, choices=CHIPS, required=True)
     parser.add_argument(
@@ -33,7 +29,7 @@ def add_to(commands: Commands) -> None:
         help="of one device, such as 32GiB or 64GB; by default that of the chip's usual model",
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    parser.set_defaults(run=run, vllm_options=[])
+    parser.set_defaults(vllm_options=[])
 
 
 def run(arguments: argparse.Namespace) -> None:

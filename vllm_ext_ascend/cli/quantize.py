@@ -4,7 +4,7 @@ import argparse
 import shlex
 from collections.abc import Iterator
 
-from vllm_ext_ascend.cli._arguments import Commands, add_corpus, add_model_and_output
+from vllm_ext_ascend.cli._arguments import add_corpus, add_model_and_output
 from vllm_ext_ascend.constants import METHOD
 from vllm_ext_ascend.corpora.corpus import Corpus
 from vllm_ext_ascend.errors import InputError
@@ -27,8 +27,7 @@ _DEFAULT = "w8a16"
 _FOR_CALIBRATION = ("calibration_tokens", "device")
 
 
-def add_to(commands: Commands) -> None:
-    parser = commands.add_parser("quantize", help=__doc__, description=__doc__)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_and_output(parser, "DIR", required=False)
     parser.add_argument(
         "--scheme",
@@ -87,7 +86,6 @@ def add_to(commands: Commands) -> None:
     parser.add_argument(
         "--device", help="where to calibrate: cpu, cuda or npu; by default the accelerator, if any"
     )
-    parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -1,12 +1,12 @@
-"""Write one file that shows how this chip runs the plugin, for a bug report. Nothing is sent."""
+"""Write one file that shows how this chip runs the plugin, for a bug report. Nothing is sent.
+
+It runs doctor with its timings, then serves a small random model and compares it with the host's
+answers. It takes at most ten minutes, and downloads nothing.
+"""
 
 import argparse
-import contextlib
-import json
 import os
 import re
-import signal
-import subprocess
 import sys
 import tempfile
 import time
@@ -14,10 +14,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from vllm_ext_ascend.cli._arguments import Commands
+from vllm_ext_ascend import isolation
 from vllm_ext_ascend.constants import HEAD_VARIABLE
 from vllm_ext_ascend.diagnostics.privacy import without_identities
-from vllm_ext_ascend.files.disk import read_json, staged, write_json
+from vllm_ext_ascend.files.disk import staged, write_json
 
 SECONDS, _DOCTOR_SECONDS = 580, 240
 # The error of a step's logits, relative to their spread. Rounding gives a few hundredths.
@@ -33,12 +33,7 @@ _ENVIRONMENT = {
 }
 
 
-def add_to(commands: Commands) -> None:
-    details = (
-        "It runs doctor with its timings, then serves a small random model and compares it with "
-        "the host's answers. It takes at most ten minutes, and downloads nothing."
-    )
-    parser = commands.add_parser("report", help=__doc__, description=f"{__doc__} {details}")
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-o",
         "--output",
@@ -50,7 +45,6 @@ def add_to(commands: Commands) -> None:
     parser.add_argument(
         "--eager", action="store_true", help="serve without graphs, to start sooner"
     )
-    parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -82,12 +76,11 @@ def _doctor() -> dict[str, Any]:
     from vllm_ext_ascend.cli import _versions
 
     print("Checking and timing the kernels", file=sys.stderr, flush=True)
-    code = "from vllm_ext_ascend.cli import main; main(['doctor', '--json'])"
-    output, cause = _python(["-c", code], _DOCTOR_SECONDS)
-    # A device's libraries may print before and after it.
-    if found := re.search(r"^\{$.*^\}$", output, re.M | re.S):
-        return dict(json.loads(found[0]))
-    return {"versions": _versions.installed(), "device": {}, "problems": [f"doctor: {cause}"]}
+    try:
+        doctor = "vllm_ext_ascend.cli.doctor:findings"
+        return isolation.call(doctor, seconds=_DOCTOR_SECONDS, **_ENVIRONMENT)
+    except isolation.CallError as cause:
+        return {"versions": _versions.installed(), "device": {}, "problems": [f"doctor: {cause}"]}
 
 
 def _served(device: dict[str, str], eager: bool, end: float) -> Iterator[dict[str, Any]]:
@@ -106,40 +99,12 @@ def _served(device: dict[str, str], eager: bool, end: float) -> Iterator[dict[st
 
 
 def _serve(form: str, dtype: str, mode: str, seconds: float) -> dict[str, Any]:
+    variables = _ENVIRONMENT | {"TORCH_COMPILE_DISABLE": str(int(mode == "eager"))}
     with tempfile.TemporaryDirectory() as folder:
-        job = ["-m", "vllm_ext_ascend.diagnostics.served", folder, form, dtype, mode]
-        _, cause = _python(job, seconds, TORCH_COMPILE_DISABLE=str(int(mode == "eager")))
-        if not (file := Path(folder, "result.json")).exists():
-            return {"problem": cause}
-        result = read_json(file)
+        job = "vllm_ext_ascend.diagnostics.served:check", Path(folder), form, dtype, mode != "eager"
+        try:
+            result = isolation.call(*job, seconds=seconds, **variables)
+        except isolation.CallError as cause:
+            return {"problem": str(cause)}
     wrong = result["error"] is None or result["error"] > LIMIT
     return result | {"problem": "its answers differ from the host's" if wrong else None}
-
-
-def _python(arguments: list[str], seconds: float, **variables: str) -> tuple[str, str]:
-    """Return a step's output, and why it failed if it did. A faulty device may crash or hang it."""
-    with tempfile.TemporaryFile("w+", errors="replace") as out, tempfile.TemporaryFile() as errors:
-        environment = os.environ | _ENVIRONMENT | variables
-        process = subprocess.Popen(
-            [sys.executable, *arguments],
-            stdout=out,
-            stderr=errors,
-            env=environment,
-            start_new_session=True,
-        )
-        try:
-            status = process.wait(seconds)
-        except subprocess.TimeoutExpired:
-            status = None
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-        out.seek(0)
-        errors.seek(0)
-        output, causes = (
-            out.read(),
-            re.findall(rb"^[\w.]*(?:Error|Exception): .+", errors.read(), re.M),
-        )
-    if status is None:
-        return output, f"it did not finish in {seconds:.0f} seconds"
-    return output, causes[-1].decode(errors="replace") if causes else f"exit status {status}"

@@ -11,7 +11,6 @@ from typing import Any, NoReturn
 from vllm_ext_ascend import settings
 from vllm_ext_ascend.cli import _detect
 from vllm_ext_ascend.cli import _vllm_options as vllm_options
-from vllm_ext_ascend.cli._arguments import Commands
 from vllm_ext_ascend.cli._detect import Detected, detect
 from vllm_ext_ascend.cli._launch import search_for
 from vllm_ext_ascend.draft.dry_run import check_draft_settings
@@ -25,8 +24,7 @@ _PLUGIN = "ext_ascend"
 _NEEDS_CONSENT = "lora_hf_hub_resolver"
 
 
-def add_to(commands: Commands) -> None:
-    parser = commands.add_parser("serve", help=__doc__, description=__doc__, allow_abbrev=False)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a folder or a hub name")
     parser.add_argument(
         "--choice", action="store_true", help="keep only the label rows of the output layer"
@@ -38,7 +36,7 @@ def add_to(commands: Commands) -> None:
         help=f"as in vLLM; this plugin's settings go under {settings.KEY}",
     )
     parser.add_argument("--dry-run", action="store_true", help="check and print, but do not run")
-    parser.set_defaults(run=run, vllm_options=[])
+    parser.set_defaults(vllm_options=[])
 
 
 def run(arguments: argparse.Namespace) -> None:

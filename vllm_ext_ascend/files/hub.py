@@ -87,16 +87,6 @@ def file_names(model: str, revision: str | None) -> list[str]:
         return []
 
 
-def for_transformers(model: str, revision: str | None) -> str:
-    """Return what to give `from_pretrained`, which by itself would ask only Hugging Face."""
-    if not model_scope.chosen():
-        return model
-    folder = locate(model, revision, ["*.json", "*.safetensors"])
-    if not any(folder.glob("model*.safetensors")):
-        locate(model, revision, ["pytorch_model*.bin"])
-    return str(folder)
-
-
 def _download(model: str, revision: str | None, **patterns: Any) -> Path:
     if model_scope.chosen():
         return model_scope.download(model, revision, **patterns)

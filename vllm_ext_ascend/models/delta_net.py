@@ -13,6 +13,7 @@ from vllm.platforms import current_platform
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.logs import logger
 from vllm_ext_ascend.models.wemm import is_wemm
+from vllm_ext_ascend.planning.refusals import has_qwens_delta_net
 from vllm_ext_ascend.plugin import versions
 
 if TYPE_CHECKING:
@@ -55,7 +56,8 @@ def check_state(config: "VllmConfig") -> None:
 
 
 def _needs_bf16(config: Any, pooling: bool) -> bool:
-    if current_platform.device_name != "npu" or not _has_qwens_delta_net(config.get_text_config()):
+    on_npu = current_platform.device_name == "npu"
+    if not (on_npu and has_qwens_delta_net(config.get_text_config().to_dict())):
         return False
     if pooling and versions.prefills_float16_delta_nets() and not is_wemm(vars(config)):
         return False  # It has no decoding steps, so stock serves it, and its answers must stay.
@@ -63,10 +65,3 @@ def _needs_bf16(config: Any, pooling: bool) -> bool:
 
     # Unlike `chip()`, this does not open the device in the front end.
     return not get_current_hardware_profile().supports(HardwareCapability.GDN_COMPATIBILITY)
-
-
-def _has_qwens_delta_net(text: Any) -> bool:
-    # OLMo's layer has the same keys, but vllm-ascend leaves it on vLLM's Triton kernels.
-    if not hasattr(text, "linear_num_value_heads") or text.model_type == "olmo_hybrid":
-        return False
-    return "linear_attention" in (getattr(text, "layer_types", None) or ())

@@ -1,6 +1,8 @@
 """Options under which start-up would stop, as far as a config shows it."""
 
 import os
+from collections.abc import Mapping
+from typing import Any
 
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.planning.chips import ASCEND
@@ -83,9 +85,13 @@ def check_dtype(stored: Stored, launch: Launch, chip: str) -> None:
 
 def needs_bf16(stored: Stored, chip: str) -> bool:
     """Ascend's kernels for Qwen's gated delta net take nothing else, but for the 310P's."""
-    recurrent = "linear_attention" in (stored.value("layer_types") or ())
-    qwens = stored.value("linear_num_value_heads") and stored.model_type != "olmo_hybrid"
-    return bool(chip in ASCEND and chip != "310P" and recurrent and qwens)
+    return chip in ASCEND and chip != "310P" and has_qwens_delta_net(stored.text)
+
+
+def has_qwens_delta_net(text: Mapping[str, Any]) -> bool:
+    # OLMo's layer has the same keys, but vllm-ascend leaves it on vLLM's Triton kernels.
+    qwens = text.get("linear_num_value_heads") and text.get("model_type") != "olmo_hybrid"
+    return bool(qwens) and "linear_attention" in (text.get("layer_types") or ())
 
 
 def longest_context(stored: Stored) -> int:

@@ -1,8 +1,6 @@
 """Bind every hook, as a server would bit by bit, and say which features fit this vLLM."""
 
 import contextlib
-import json
-import sys
 from importlib import import_module
 
 from vllm_ext_ascend.plugin import features
@@ -21,9 +19,3 @@ def survey() -> dict[str, str | None]:
                     import_module(binding.module)
             found[feature.name] = feature.problem()
     return found
-
-
-if __name__ == "__main__":
-    with contextlib.redirect_stdout(sys.stderr):  # vLLM logs to stdout.
-        problems = survey()
-    print(json.dumps(problems))

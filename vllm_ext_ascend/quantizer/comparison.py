@@ -2,20 +2,16 @@
 
 import math
 import os
-import pickle
-import re
-import shutil
-import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 
+from vllm_ext_ascend import isolation
 from vllm_ext_ascend.chat import Chat
 from vllm_ext_ascend.corpora.corpus import Corpus
 from vllm_ext_ascend.errors import InputError
@@ -135,30 +131,12 @@ def _size(checkpoint: Checkpoint) -> int:
 def _run(job: scoring.Job) -> list[list[int]]:
     """Only the end of its process makes vLLM give all of a device's memory back."""
     job.folder.mkdir()
-    path, log = job.folder / "job.pickle", job.folder / "log"
-    path.write_bytes(pickle.dumps(job))
     # Compiling the sampler's helpers would take longer than the comparison.
-    environment = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "TORCH_COMPILE_DISABLE": "1"}
-    environment |= os.environ | {HEAD_VARIABLE: ""}
-    with log.open("wb") as output:
-        command = [sys.executable, "-m", scoring.__name__, str(path)]
-        process = psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT, env=environment)
-        try:
-            status = process.wait()
-        except KeyboardInterrupt:
-            for each in (*process.children(recursive=True), process):
-                each.kill()
-            raise
-    if (answers := path.with_suffix(".answers")).exists():
-        return pickle.loads(answers.read_bytes())
-    with tempfile.NamedTemporaryFile(prefix="vllm-", suffix=".log", delete=False) as kept:
-        shutil.copyfile(log, kept.name)
-    cause = _cause(log.read_text(errors="replace").splitlines()) or f"exit status {status}"
-    raise InputError(f"vLLM cannot run {job.model} ({cause}); its log is {kept.name}")
-
-
-def _cause(lines: Iterable[str]) -> str | None:
-    """Return the plugin's error, or else the first: later ones only say that a worker died."""
-    found = [m for line in lines if (m := re.search(r"(\w*(?:Error|: error)): (.+)", line))]
-    ours = [match for match in found if match[1] == "InputError"]
-    return (ours or found)[0][2][:300] if found else None
+    usual = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "TORCH_COMPILE_DISABLE": "1"}
+    variables: dict[str, Any] = usual | dict(os.environ) | {HEAD_VARIABLE: ""}
+    try:
+        return isolation.call(f"{scoring.__name__}:start_and_run", job, **variables)
+    except isolation.CallError as cause:
+        with tempfile.NamedTemporaryFile(prefix="vllm-", suffix=".log", delete=False) as log:
+            log.write(cause.log.encode())
+        raise InputError(f"vLLM cannot run {job.model} ({cause}); its log is {log.name}") from None

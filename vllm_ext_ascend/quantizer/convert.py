@@ -5,6 +5,7 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import save_file
@@ -27,19 +28,15 @@ from vllm_ext_ascend.quantizer.writers import WEIGHTS_KEY
 def quantize(
     model: str,
     output: Path,
-    keep: Sequence[str] = (),
     revision: str | None = None,
-    *,
-    scheme: str = METHOD,
-    group_size: int | None = None,
-    max_size: int | None = None,
-    chip: str | None = None,
     calibration: Calibration | None = None,
+    **asked: Any,
 ) -> Report:
-    recipe = Recipe(scheme, group_size, keep, max_size, chip)
+    """`asked` are the fields of a `Recipe`."""
+    recipe = Recipe(**asked)
     refuse_existing(output)
     source = Source(model, revision)
-    job, report = Job(source, recipe, calibration), Report(scheme)
+    job, report = Job(source, recipe, calibration), Report(recipe.scheme)
 
     def convert(name: str) -> dict[str, torch.Tensor]:
         tensor = calibrated.tensor(name)

@@ -45,11 +45,6 @@ def round_matrix(
     return QuantizedWeight(scheme, codes, scales)
 
 
-def to_int4(matrix: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    weight = round_matrix(matrix, Scheme(4, GROUP_SIZE))
-    return weight.codes, weight.scales
-
-
 def relative_error(original: torch.Tensor, weight: QuantizedWeight) -> float:
     lost = whole = 0.0
     for at in row_blocks(original):

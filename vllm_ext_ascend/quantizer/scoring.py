@@ -1,19 +1,16 @@
-"""Run one model of a comparison through vLLM, in a process of its own: `python -m ... JOB`.
+"""Run one model of a comparison through vLLM.
 
 vLLM's API would make a Python object of each of a window's millions of logits, so the worker saves
 them to a file.
 """
 
-import pickle
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from pydantic import ValidationError
 
-from vllm_ext_ascend.errors import InputError, first_line
+from vllm_ext_ascend.errors import InputError
 
 ANSWER_TOKENS = 48
 
@@ -70,9 +67,6 @@ class Recorder:
         self._ext_ascend_logits.clear()
 
 
-RECORDER = f"{__spec__.name}.Recorder"
-
-
 def run(llm: Any, job: Job) -> list[list[int]]:
     """Save the windows' logits, and return the greedy answers."""
     from vllm import SamplingParams
@@ -101,27 +95,13 @@ def run(llm: Any, job: Job) -> list[list[int]]:
     return answers
 
 
-def _start(job: Job) -> Any:
+def start_and_run(job: Job) -> list[list[int]]:
     from vllm import LLM, EngineArgs
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
     own = ["--model", job.model, "--max-model-len", str(job.context), "--max-num-seqs", "8"]
     own += ["--enforce-eager", "--no-enable-prefix-caching", "--kv-cache-memory-bytes", str(2**30)]
-    own += ["--worker-extension-cls", RECORDER]
+    own += ["--worker-extension-cls", f"{__name__}.Recorder"]
     given, usual = parser.parse_args(own + job.options), parser.parse_args([])
-    try:
-        return LLM(**{k: value for k, value in vars(given).items() if value != getattr(usual, k)})
-    except ValidationError as error:
-        raise InputError(first_line(error)) from error
-
-
-def main() -> None:
-    path = Path(sys.argv[1])
-    job = pickle.loads(path.read_bytes())
-    answers = run(_start(job), job)
-    path.with_suffix(".answers").write_bytes(pickle.dumps(answers))
-
-
-if __name__ == "__main__":
-    main()
+    return run(LLM(**{k: v for k, v in vars(given).items() if v != getattr(usual, k)}), job)

@@ -6,13 +6,12 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.files.loading import require_all, require_shape
 from vllm_ext_ascend.files.shards import read_headers
 from vllm_ext_ascend.files.values import check_values
+from vllm_ext_ascend.quantizer.family import Family
 from vllm_ext_ascend.transformers.modules import Quantized, TiedHead, quantized
 from vllm_ext_ascend.weights.fp8_int4 import INT4, Fp8Int4
 from vllm_ext_ascend.weights.scheme import FP8
@@ -26,20 +25,23 @@ class Loading:
         self._model = model
         headers = {n: h for file in files for n, h in read_headers(Path(file)).items()}
         stored = {f"{name}.weight": m for name, m in Fp8Int4(config).read(headers).items()}
-        needed = model.state_dict()
+        family = Family(model)
         self._dtypes: dict[str, torch.dtype] = {}
         self._special: dict[str, nn.Module] = {}
-        for name, (target, converted) in _targets(model, list(headers), needed).items():
-            self._dtypes[target] = needed[target].dtype
+        for name in headers:
+            target, as_stored = family.locate(name)
+            if target is None:
+                continue
+            self._dtypes[target] = family.state[target].dtype
             module = stored.get(name)
-            if module and converted:
+            if module and not as_stored:
                 raise InputError(
                     f"Transformers rearranges {name} as it loads, which it cannot do to quantized "
                     f"weights; serve the model with vLLM, or quantize it with --keep {module.name}"
                 )
-            if not converted:  # Transformers checks no shapes once a quantizer takes part.
+            if as_stored:  # Transformers checks no shapes once a quantizer takes part.
                 shape = (module.rows, module.columns) if module else headers[name].shape
-                require_shape(name, shape, needed[target].shape)
+                require_shape(name, shape, family.state[target].shape)
             if module:
                 codes = torch.uint8 if module.scheme == INT4 else torch.float8_e4m3fn
                 self._swap(
@@ -104,22 +106,3 @@ class Loading:
         if hasattr(held, "bias"):
             dense.bias = held.bias
         self._model.set_submodule(name, dense.eval())
-
-
-def _targets(
-    model: Any, names: Sequence[str], needed: dict[str, torch.Tensor]
-) -> dict[str, tuple[str, bool]]:
-    """Return the model's name for each tensor that it uses, and whether that is rearranged."""
-    steps = get_model_conversion_mapping(model)
-    renamings = [step for step in steps if isinstance(step, WeightRenaming)]
-    converters = [step for step in steps if isinstance(step, WeightConverter)]
-    found = {}
-    for name in names:
-        target, pattern = rename_source_key(
-            name, renamings, converters, model.base_model_prefix, needed
-        )
-        if target not in needed and name in needed:
-            target, pattern = name, None
-        if target in needed:
-            found[name] = target, pattern is not None
-    return found

@@ -5,6 +5,7 @@ from vllm.platforms import current_platform
 
 from vllm_ext_ascend.draft.spec import uses_mtp
 from vllm_ext_ascend.errors import InputError
+from vllm_ext_ascend.models.longcat import check_parallel_modes
 
 # Transformers takes these for granted, so a config that it wrote may lack them.
 _IMPLIED = {"zero_expert_type": "identity", "mla_scale_q_lora": True, "mla_scale_kv_lora": True}
@@ -33,29 +34,6 @@ def prepare(config: VllmConfig) -> None:
         # Upstream's router cannot be compiled. vLLM allows for that only in LongCat-Flash-Lite.
         LongcatFlashNgramForCausalLMConfig.verify_and_update_config(config)
     else:
-        _check_parallel_modes(config)
-
-
-def _check_parallel_modes(config: VllmConfig) -> None:
-    parallel = config.parallel_config
-    extra = config.additional_config if isinstance(config.additional_config, dict) else {}
-    balancer = extra.get("eplb_config") or {}
-    refused = {
-        "--data-parallel-size": parallel.data_parallel_size > 1,
-        "--pipeline-parallel-size and MTP": parallel.pipeline_parallel_size > 1
-        and uses_mtp(config),
-        "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
-        "--decode-context-parallel-size": parallel.decode_context_parallel_size > 1,
-        "--enable-eplb": parallel.enable_eplb,
-        "eplb_config": balancer.get("dynamic_eplb") or balancer.get("expert_map_path"),
-        "enable_kvpp": extra.get("enable_kvpp"),
-        "enable_fused_mc2": extra.get("enable_fused_mc2"),
-        # vLLM's CPU kernel for experts ignores which of them a rank holds.
-        "--enable-expert-parallel": parallel.enable_expert_parallel and current_platform.is_cpu(),
-    }
-    for option, asked in refused.items():
-        if asked:
-            raise InputError(
-                f"LongCat-Flash is not known to be right with {option} on "
-                f"{current_platform.device_type}; drop it and use --tensor-parallel-size"
-            )
+        extra = config.additional_config if isinstance(config.additional_config, dict) else {}
+        device = current_platform.device_type
+        check_parallel_modes(vars(config.parallel_config), extra, uses_mtp(config), device)

@@ -4,6 +4,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from vllm_ext_ascend.errors import InputError
+
 # The columns that hold text, in the order of a conversation. A record gives all that it has.
 COLUMNS = (
     *("system", "system_prompt", "instructions", "history", "request", "body"),
@@ -23,10 +25,6 @@ _CALLS = ("tool_calls", "function_call", "tool_use")
 _NO_TEXT = ("type", "finish_reason", "error", "inline_data")
 
 
-class UnknownMessageError(ValueError):
-    """A message has keys, but none that is known to hold text."""
-
-
 def texts(value: Any, key: str = "") -> Iterator[str]:
     """Yield the text within a column's value."""
     if isinstance(value, str):
@@ -41,6 +39,7 @@ def texts(value: Any, key: str = "") -> Iterator[str]:
             # Servers give one reasoning under two names.
             yield from dict.fromkeys("\n".join(filter(None, texts(value[n], n))) for n in inner)
         elif value.keys() & {"role", "from"} and value.keys().isdisjoint(_NO_TEXT):
-            raise UnknownMessageError(", ".join(map(str, value)))
+            keys = ", ".join(map(str, value))
+            raise InputError(f"has a message without content, only {keys}; put its text there")
     elif isinstance(value, int | float) and value == value:  # NaN is pandas' empty cell.
         yield str(value)

@@ -97,11 +97,8 @@ class CorpusFile:
         try:
             parts = chats.texts(_nested(value) if name != "text" else value, name)
             text = "\n".join(filter(None, parts))
-        except chats.UnknownMessageError as error:
-            raise InputError(
-                f"{record.place}, has a message without content, only {error}; put its text "
-                "under content"
-            ) from None
+        except InputError as error:
+            raise InputError(f"{record.place}, {error}") from None
         if not text and value and not isinstance(value, float):
             self._unused[name] = None
         return text

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from vllm_ext_ascend.corpora.text import MAX_RECORD, too_long
+from vllm_ext_ascend.corpora.text import MAX_RECORD, take, too_long
 from vllm_ext_ascend.errors import InputError
 
 MAX_DEPTH = 100
@@ -36,7 +36,8 @@ def read_values(path: Path, lines: Iterator[str]) -> Iterator[tuple[str, Any]]:
             unfinished = _ran_out(error)
             if unfinished and len(text) > MAX_RECORD:
                 raise too_long(place) from None
-            if unfinished and (more := _take(lines, len(text))):
+            # Doubling keeps the time of a long record linear.
+            if unfinished and (more := "".join(take(lines, len(text)))):
                 text += more
                 continue
             if text or in_array:
@@ -56,16 +57,6 @@ def _ran_out(error: ValueError) -> bool:
     return isinstance(error, json.JSONDecodeError) and (
         error.msg.startswith("Unterminated") or len(error.doc) - error.pos < 16
     )
-
-
-def _take(lines: Iterator[str], size: int) -> str:
-    """Take more than `size` characters: doubling keeps the time of a long record linear."""
-    taken = []
-    for line in lines:
-        taken.append(line)
-        if (size := size - len(line)) < 0:
-            break
-    return "".join(taken)
 
 
 def _is_deeper(value: Any, depth: int) -> bool:

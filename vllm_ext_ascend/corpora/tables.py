@@ -8,7 +8,7 @@ from collections import Counter, deque
 from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from vllm_ext_ascend.corpora.text import MAX_RECORD, too_long
+from vllm_ext_ascend.corpora.text import MAX_RECORD, take, too_long
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.logs import logger
 
@@ -36,7 +36,7 @@ def read_rows(
     path: Path, lines: Iterator[str], known: Collection[str]
 ) -> Iterator[tuple[str, dict[str, str]]]:
     """Yield each row's place and cells. The `known` names help to find the header."""
-    head = list(_take_head(lines))
+    head = list(take(itertools.islice(lines, _HEAD), MAX_RECORD))
     if not any(map(split, head)):
         return
     mark = _separator(head, known)
@@ -92,13 +92,6 @@ def _header(path: Path, head: Sequence[str], mark: str, known: Collection[str]) 
             f"{NO_HEADER}"
         )
     return best
-
-
-def _take_head(lines: Iterator[str]) -> Iterator[str]:
-    for line in itertools.islice(lines, _HEAD):
-        yield line
-        if len(line) > MAX_RECORD // _HEAD:
-            return
 
 
 def _names(line: str, mark: str) -> list[str]:

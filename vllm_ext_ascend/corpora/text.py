@@ -49,6 +49,13 @@ def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
             raise InputError(f"{path} is truncated or damaged ({cause}); copy it again") from error
 
 
+def take(lines: Iterator[str], size: int) -> Iterator[str]:
+    """Yield lines until they have more than `size` characters, and leave the rest."""
+    while size >= 0 and (line := next(lines, None)) is not None:
+        size -= len(line)
+        yield line
+
+
 def too_long(place: str) -> InputError:
     return InputError(
         f"{place}, has a record of more than {MAX_RECORD:,} characters; split it, or save its "

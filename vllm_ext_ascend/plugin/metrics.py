@@ -12,12 +12,12 @@ from vllm_ext_ascend.models import CLASSES
 from vllm_ext_ascend.models.wemm import is_wemm
 from vllm_ext_ascend.plugin import drafting, uses
 
-NAME = "vllm:ext_ascend_active"
 _WORKER_METHOD = "ext_ascend_kernels"
-_DRAFT_GAUGES = {
-    "length": "Drafts a step, as chosen for the present batch size.",
-    "gain": "Estimated tokens a second at that length, over those with no drafts.",
-    "acceptance": "Estimated chance that a draft is accepted once the earlier ones were.",
+_GAUGES = {
+    "active": ("1 for each feature that is on, and each kernel in use.", "kind", "name", "scheme"),
+    "draft_length": ("Drafts a step, as chosen for the present batch size.",),
+    "draft_gain": ("Estimated tokens a second at that length, over those with no drafts.",),
+    "draft_acceptance": ("Estimated chance of a draft, once the earlier ones passed.", "position"),
 }
 _REFRESH_SECONDS = 1
 
@@ -39,11 +39,11 @@ async def publish(original: Callable[[Any], Awaitable[Any]], engine: Any) -> Any
         config = engine.vllm_config
         features, model = _features(config), config.model_config.served_model_name
         for feature in features:
-            _gauge().labels(model, "feature", feature, "").set(1)
+            _gauge("active").labels(model, "feature", feature, "").set(1)
         if "draft_head" in features or any(uses.quantizations(config)):
             for chosen in await engine.collective_rpc(_WORKER_METHOD):
                 for name, scheme in chosen:
-                    _gauge().labels(model, "kernel", name, scheme).set(1)
+                    _gauge("active").labels(model, "kernel", name, scheme).set(1)
         if "draft_length" in features:
             engine.ext_ascend_watch = asyncio.create_task(_watch_drafts(weakref.ref(engine), model))
     return tasks
@@ -58,22 +58,10 @@ async def _watch_drafts(find_engine: Callable[[], Any], model: str) -> None:
             return
         del engine
         for name in ("length", "gain"):
-            _draft_gauge(name).labels(model).set(status[name])
+            _gauge(f"draft_{name}").labels(model).set(status[name])
         for position, chance in enumerate(status["acceptance"]):
-            _draft_gauge("acceptance", "position").labels(model, position).set(chance)
+            _gauge("draft_acceptance").labels(model, position).set(chance)
         await asyncio.sleep(_REFRESH_SECONDS)
-
-
-@functools.cache
-def _draft_gauge(name: str, *labels: str) -> Any:
-    from prometheus_client import Gauge
-
-    return Gauge(
-        f"vllm:ext_ascend_draft_{name}",
-        _DRAFT_GAUGES[name],
-        ["model_name", *labels],
-        multiprocess_mode="mostrecent",
-    )
 
 
 def _features(config: Any) -> list[str]:
@@ -96,12 +84,9 @@ def _features(config: Any) -> list[str]:
 
 
 @functools.cache
-def _gauge() -> Any:
+def _gauge(name: str) -> Any:
     from prometheus_client import Gauge
 
-    return Gauge(
-        NAME,
-        "1 for each feature of vllm-ext-ascend that is on, and each kernel that its workers chose.",
-        ["model_name", "kind", "name", "scheme"],
-        multiprocess_mode="mostrecent",
-    )
+    text, *labels = _GAUGES[name]
+    full = f"vllm:ext_ascend_{name}"
+    return Gauge(full, text, ["model_name", *labels], multiprocess_mode="mostrecent")

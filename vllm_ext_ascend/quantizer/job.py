@@ -72,16 +72,13 @@ class Job:
     def writer(self, targets: Plan) -> Fp8Int4 | CompressedTensors:
         if self.recipe.scheme == METHOD:
             return Fp8Int4(self.source, targets)
-        notes = {INT8_ON: self.int8_on, SMOOTHED: self.smooths}
+        by_rows = self.recipe.scheme == "w8a16" and not self.recipe.group_size
+        notes = {INT8_ON: by_rows and _INT8_ON, SMOOTHED: self.smooths}
         return CompressedTensors(self.source, targets, {k: v for k, v in notes.items() if v})
 
     @property
     def smooths(self) -> bool:
         return self.recipe.scheme == "w8a8" and self.calibration is not None
-
-    @property
-    def int8_on(self) -> tuple[str, ...]:
-        return _INT8_ON if self.recipe.scheme == "w8a16" and not self.recipe.group_size else ()
 
     def caveat(self, targets: Plan) -> str:
         """Say where the result does not work as its original did."""

@@ -13,8 +13,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from tests.support import npu_double
+from tests.support.ascend.operators import int8_attention  # noqa: F401  It adds `npu_quantize`.
 from vllm_ext_ascend.kernels import Matmul, ascend
 from vllm_ext_ascend.kernels.ascend.expert_layer import ExpertLayer, as_first
+from vllm_ext_ascend.kernels.ascend.int8_cache import Coding
 from vllm_ext_ascend.kernels.ascend.operands import in_nz
 from vllm_ext_ascend.kernels.base import Operands
 from vllm_ext_ascend.kernels.rotating import fitted, shared_rotation
@@ -189,6 +191,24 @@ def count_experts(
         sparing = (*_GROUPED, "npu_moe_init_routing_v2", *("npu_swiglu",) * (schemes[0] is None))
         layer = ExpertLayer(as_first(up), down, turns)
         return _metered(layer, *inputs, **dict.fromkeys(sparing, experts.ranks), mm=replicas)
+
+
+def count_attention(
+    heads: int, shared_heads: int, requests: int, context: int, int8: bool
+) -> Counter[str]:
+    """Count one layer's read of its cache in decoding, and what the int8 cache adds around it."""
+    cost = Counter({"activation bytes": requests * context * shared_heads * 128 * 2 * (2 - int8)})
+    if not int8:
+        return cost
+    coding = Coding(shared_heads, 128, DTYPE, META)
+
+    def around(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> None:
+        coding.codes(*coding.stored(key, value))
+        coding.restore(coding.query(query))
+
+    with npu_double.installed("A2"):
+        inputs = (_empty(requests, each, 128) for each in (heads, shared_heads, shared_heads))
+        return cost + _metered(around, *inputs)
 
 
 def _empty(*shape: int) -> torch.Tensor:

@@ -13,6 +13,7 @@ from benchmarks.prices import (
     Layer,
     Linear,
     count,
+    count_attention,
     count_experts,
     microseconds,
 )
@@ -197,6 +198,22 @@ def _ranks(chip: str) -> Iterator[list[object]]:
             yield [model, f"{replicas} × {ranks}" if replicas > 1 else ranks, name, *ratios]
 
 
+def decoding(weights: bool, cache: bool, requests: int, context: int) -> float:
+    """Return the microseconds of Qwen3-8B's whole step, with its weights or its cache in int8."""
+    form = FORMATS["rotated W8A8" if weights else "dense"]
+    layer = count(MODELS["Qwen3-8B"][0](1), form, requests)
+    layer += count_attention(32, 8, requests, context, cache)
+    head = count((Linear("lm_head", 151936, 4096),), form, requests)
+    return 36 * (microseconds(layer) + rest(requests)) + microseconds(head)
+
+
+def _contexts() -> Iterator[list[object]]:
+    for requests, context in ((1, 512), (1, 32768), (32, 512), (32, 4096), (128, 2048)):
+        settings = ((False, False), (True, False), (False, True), (True, True))
+        dense, *others = (decoding(*each, requests, context) for each in settings)
+        yield [requests, f"{context:,}", *(f"{dense / time:.2f}×" for time in others)]
+
+
 def _two_calls(chip: str) -> Iterator[list[object]]:
     for model in ("QwQ-32B", "Llama-8B"):
         for group in (128, 64):
@@ -233,6 +250,9 @@ def main() -> None:
     print("Modelled speed of one rank's linears and experts over dense.\n")
     header = ["Model", "Ranks", "Held as", *(f"{tokens:,}" for tokens in STEP_TOKENS)]
     print_table(header, _ranks(chip))
+    if chip == "A2":
+        print("Modelled speed of a whole decoding step of Qwen3-8B over BF16.\n")
+        print_table(["Requests", "Tokens each", "int8 weights", "int8 cache", "Both"], _contexts())
     if chip != "950":
         print("Modelled time of int4 linears just beyond the fast template's limit.\n")
         header = ["Model", "Group", "Tokens", "One call each, µs", "As served, µs", "Saved"]

@@ -40,6 +40,7 @@ _SHAPES_ONLY = (
     "npu_grouped_matmul_swiglu_quant",
     "npu_moe_init_routing_v2",
     "npu_quant_matmul",
+    "npu_quantize",
     "npu_swiglu",
     "npu_rotate_quant",
     "npu_weight_quant_batchmatmul",

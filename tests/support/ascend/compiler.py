@@ -75,9 +75,3 @@ def _with_examples_on_host(original, *args):
                 mock.patch.object(torch, name, functools.partial(on_host, getattr(torch, name)))
             )
         return original(*args)
-
-
-@npu_double.operator
-def npu_quantize(chip, x, scales, zeros, dtype, axis, divide):
-    scaled = x.float() / scales if divide else x.float() * scales
-    return (scaled + (0 if zeros is None else zeros)).round().clamp(-128, 127).to(torch.int8)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from vllm_ext_ascend.kernels.rotating import times_blocks
 from vllm_ext_ascend.weights.rotation import norm_of_rotation, rotation_matrix
 
 # Codes reach this many times the root mean square of the longest vector that was seen.
@@ -56,10 +57,10 @@ class Coding:
         return bool(torch.cat(self._steps).isfinite().all())
 
     def query(self, query: Tensor) -> Tensor:
-        return query @ self._counter
+        return times_blocks(query, self._counter)
 
     def stored(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        return key @ self._turn, (value - self._offset) @ self._turn
+        return times_blocks(key, self._turn), times_blocks(value - self._offset, self._turn)
 
     def codes(self, *stored: Tensor) -> list[Tensor]:
         import torch_npu
@@ -75,7 +76,7 @@ class Coding:
     def restore(self, output: Tensor) -> None:
         """Turn attention's output back, in place. A head's weights sum to one."""
         groups = len(self._offset), -1
-        plain = (output @ self._counter.T).unflatten(1, groups)
+        plain = times_blocks(output, self._counter.T).unflatten(1, groups)
         torch.add(plain, self._offset[:, None], out=output.unflatten(1, groups))
 
 

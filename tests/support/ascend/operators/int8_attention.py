@@ -8,16 +8,17 @@ from tests.support.ascend.operators.named import operator
 from tests.support.npu_double import HALF, require
 
 FRAGMENT = 32
+INT8, QINT8 = 1, 12  # As a schema passes dtypes.
 
 
 @operator
 def npu_quantize(self, scales, zero_points, dtype, axis, div_mode):
-    require(div_mode and zero_points is None, "the double knows a plain division only")
-    require(dtype == 1, "the double knows int8 only")
+    require(dtype in (INT8, QINT8), "the double knows int8 only")
     require(scales.ndim == 1 and len(scales) in (1, self.shape[axis]), "one scale a slice")
-    require(scales.dtype == torch.float32, "the double knows scales in float32 only")
-    steps = scales.view(-1, *[1] * (self.ndim - 1 - axis % self.ndim))
-    return (self.float() / steps).round().nan_to_num().clamp(-128, 127).to(torch.int8)
+    shape = -1, *[1] * (self.ndim - 1 - axis % self.ndim)
+    scaled = (torch.div if div_mode else torch.mul)(self.float(), scales.view(shape))
+    scaled = scaled if zero_points is None else scaled + zero_points.view(shape)
+    return scaled.round().nan_to_num().clamp(-128, 127).to(torch.int8)
 
 
 def store_nz(cache, rows, slots):

@@ -69,6 +69,13 @@ def test_large_mixtures_prefill_well_above_dense(served):
         assert traffic.step(served, "dense", tokens) >= 1.4 * traffic.step(served, "int8", tokens)
 
 
+@pytest.mark.parametrize("served", [s for s in traffic.SERVED if traffic.MODELS[s[0]][1]], ids=str)
+def test_int4_experts_beat_int8_ones_in_decoding_and_lose_in_a_long_prefill(served):
+    for tokens in (16, 32, 64, 128, 2048, 8192):
+        int4, int8 = (traffic.step(served, held, tokens) for held in ("int4", "int8"))
+        assert (int4 < int8) == (tokens <= 128)
+
+
 @pytest.mark.parametrize("name", MEASURED)
 def test_it_is_within_a_third_of_each_measured_time_and_speed(name):
     for tokens, measured in MEASURED[name].items():

@@ -200,6 +200,11 @@ def npu_format_cast(chip, x, acl_format, customize_dtype, input_dtype):
     return x
 
 
+@operator
+def _npu_format_cast(chip, x, acl_format):
+    return npu_format_cast(chip, x, acl_format, None, None)
+
+
 def nz_of(x):
     """Return the dtype for which a tensor's storage was tiled, or None if it is ND."""
     return getattr(x.untyped_storage(), "nz_of", None)

@@ -17,6 +17,7 @@ from tests.support.ascend.operators import (
     drafting,
     experts,
     kda,
+    kimi_k3,
     latent,
     packaged,
     qwen4,  # noqa: F401
@@ -24,6 +25,7 @@ from tests.support.ascend.operators import (
     scatter,
 )
 from tests.support.ascend.runtime import nothing
+from vllm_ext_ascend.patching import after_import
 
 _OWN = torch.library.Library("_C_ascend", "FRAGMENT")
 # What torch.compile needs to know of an operator.
@@ -71,11 +73,13 @@ def install(npu):
         (torch.ops._C_ascend, (drafting.npu_copy_and_expand_eagle_inputs,)),
         (importlib.import_module("fla_npu.ops.ascendc"), delta_net.KERNELS),
         (importlib.import_module("fla_npu.ops.ascendc"), kda.KERNELS),
+        (torch.ops._C_ascend, kimi_k3.KERNELS),
         (torch.ops._C_ascend, scatter.KERNELS),
         (torch.ops._C_ascend, (*experts.KERNELS, *adapters.KERNELS, npu_gemma_rms_norm)),
     ):
         for kernel in kernels:
             setattr(owner, kernel.__name__, _counted(npu, kernel))
+    after_import("vllm_ascend.ops.kda_state_copy_plan", kimi_k3.copy_states_in_torch)
     if npu.chip != "310P":
         packaged.install(functools.partial(_counted, npu))
 

@@ -4,6 +4,7 @@ import json
 import shutil
 
 import torch
+import transformers
 from safetensors.torch import load_file
 
 from tests.support import models, mtp_models
@@ -119,6 +120,54 @@ def eagle3(folder):
         eagle_aux_hidden_state_layer_ids=[0, 1, 2],
     )
     return target, drafter | {"method": "eagle3"}
+
+
+def dflash(folder, method="dflash", architecture="DFlashDraftModel", **options):
+    """It reads two layers' hidden states. Its weights are random, so it is seldom right."""
+    target, drafter = folder / "target", folder / "drafter"
+    models.untied_llama(target)
+    models.edit_tensors(target, lambda tensors: _follow_the_last_token(tensors, 0.1))
+    models.save(transformers.Qwen3Model, transformers.Qwen3Config(**models.SMALL), drafter, seed=1)
+
+    def add_inputs(tensors):
+        del tensors["embed_tokens.weight"]
+        tensors["fc.weight"] = (torch.randn(WIDTH, 2 * WIDTH) / WIDTH**0.5).bfloat16()
+        tensors["hidden_norm.weight"] = torch.ones(WIDTH).bfloat16()
+
+    models.edit_tensors(drafter, add_inputs)
+    block = {"mask_token_id": 3, "target_layer_ids": [0, 1]} | options
+    models.edit_config(drafter, architectures=[architecture], dflash_config=block, **block)
+    return target, {"method": method, "model": str(drafter)}
+
+
+def dflash2(folder):
+    """Convolutions join a block's tokens, and a selector picks a path through their candidates."""
+    sizes = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 16, "selector_top_k": 4}
+    pair = dflash(folder, "dflash", "DFlash2DraftModel", **sizes)
+    shapes = {"candidate_selector.hidden_projection.weight": (16, WIDTH)}
+    for side in ("predecessor", "successor"):
+        shapes[f"candidate_selector.{side}_codebook"] = models.VOCAB, 16
+    for conv in (f"layers.{n}.{part}_conv" for n in (0, 1) for part in ("attention", "mlp")):
+        shapes |= {
+            f"{conv}.base_kernel": (2, 2, WIDTH),
+            f"{conv}.kernel_projection.weight": (32, WIDTH),
+        }
+    added = {name: (torch.randn(shape) / 8).bfloat16() for name, shape in shapes.items()}
+    models.edit_tensors(folder / "drafter", lambda tensors: tensors.update(added))
+    return pair
+
+
+def dspark(folder):
+    """Its table for the token before is the model's own, and outweighs its layers."""
+    target, drafter = dflash(folder, "dspark", "Qwen3DSparkModel", markov_rank=WIDTH)
+    its = load_file(target / "model.safetensors")
+    first, second = (
+        its["model.embed_tokens.weight"] * its["model.norm.weight"],
+        its["lm_head.weight"],
+    )
+    tables = {"markov_head.markov_w1.weight": 8 * first, "markov_head.markov_w2.weight": second}
+    models.edit_tensors(folder / "drafter", lambda tensors: tensors.update(tables))
+    return target, drafter
 
 
 def _its_own_drafter(build):

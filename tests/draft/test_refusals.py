@@ -71,7 +71,8 @@ def test_eagle3_is_known_by_its_name(pair, tmp_path, attempt):
     [
         ({"hidden_size": 200}, {}, "a multiple of 16, not 200"),
         ({"model_type": "medusa"}, {}, "medusa, which has heads of its own"),
-        ({"architectures": ["DFlashDraftModel"]}, {}, "dflash, which scores a block"),
+        ({"architectures": ["DFlash2DraftModel"]}, {}, "DFlash2, which reads the head itself"),
+        ({"draft_vocab_size": 64}, {"method": "dspark"}, "has a vocabulary of its own"),
         ({"use_ordered_embeddings": True}, {"method": "mtp"}, "picks rows by centroids"),
         ({"logits_mup_width_multiplier": 4}, {"method": "mtp"}, "multiplies by its head itself"),
         ({}, {"draft_lm_head_quantization": "fp8"}, "both replace the head"),

@@ -21,7 +21,8 @@ _REASONS = {
     "extract_hidden_states": "drafts nothing",
     "custom_class": "scores its drafts in its own code",
 }
-WITH_LAYERS = ("mtp", "eagle", "eagle3", "draft_model")
+IN_BLOCKS = ("dflash", "dspark")
+WITH_LAYERS = ("mtp", "eagle", "eagle3", "draft_model", *IN_BLOCKS)
 _WITH_FIXED_LENGTH = {
     "enable_adaptive_verification": "trims the drafts by a rule of its own",
     "num_speculative_tokens_per_batch_size": "sets the length too",
@@ -55,6 +56,11 @@ def check_drafter(settings: Settings, speculative: Config, target: Config, draft
         raise InputError(
             f"{name} works with {', '.join(WITH_LAYERS)}, but not with {method}; drop the setting"
         )
+    if settings.draft_length and method in IN_BLOCKS:
+        raise InputError(
+            f"{KEY}.draft_length cannot work with {method}, which makes all its drafts in one "
+            "pass; drop the setting"
+        )
     for option, reason in _WITH_FIXED_LENGTH.items():
         if settings.draft_length and speculative.get(option):
             raise InputError(
@@ -78,10 +84,17 @@ def check_parallelism(parallel: Config) -> None:
 
 def _check_head(settings: Settings, speculative: Config, drafter: Config) -> None:
     name = f"{KEY}.{'draft_vocab' if settings.draft_vocab else 'draft_head'}"
-    if (method := speculative["method"]) not in ("mtp", "eagle", "draft_model"):
-        reason = _REASONS.get(method, "scores a block of drafts in its own way")
+    if (method := speculative["method"]) not in ("mtp", "eagle", "draft_model", *IN_BLOCKS):
+        reason = _REASONS.get(method, "scores its drafts in its own way")
         raise InputError(f"{name} cannot work with {method}, which {reason}; drop the setting")
     text = text_config(drafter)
+    if picks_candidates(drafter):
+        raise InputError(f"{name} cannot work with DFlash2, which reads the head itself; drop it")
+    own = drafter.get("draft_vocab_size")
+    if settings.draft_vocab and own not in (None, text.get("vocab_size")):
+        raise InputError(
+            f"{name} cannot work with a drafter that has a vocabulary of its own; drop it"
+        )
     if drafter.get("use_ordered_embeddings"):
         raise InputError(f"{name} cannot work with a drafter that picks rows by centroids; drop it")
     if text.get("logits_mup_width_multiplier"):
@@ -100,6 +113,10 @@ def _check_head(settings: Settings, speculative: Config, drafter: Config) -> Non
             f"{KEY}.draft_head needs a drafter whose hidden size is a multiple of {min(GROUPS)}, "
             f"not {width}; drop it"
         )
+
+
+def picks_candidates(drafter: Config) -> bool:
+    return "dflash2" in str(drafter.get("architectures")).lower()
 
 
 def text_config(config: Config) -> Config:

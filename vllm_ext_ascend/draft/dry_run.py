@@ -2,7 +2,7 @@
 
 import json
 
-from vllm_ext_ascend.draft.drafters import Config, check_drafter, has_mtp, text_config
+from vllm_ext_ascend.draft.drafters import IN_BLOCKS, Config, check_drafter, has_mtp, text_config
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.files.hub import locate
 from vllm_ext_ascend.settings import Settings
@@ -21,9 +21,13 @@ def check_draft_settings(settings: Settings, speculative: Config | None, config:
         method = "mtp"
     if model in ("ngram", "[ngram]"):
         method = method or "ngram"
-    elif model and method in ("", "mtp", "eagle", "draft_model"):
+    elif model and method in ("", "mtp", "eagle", "draft_model", *IN_BLOCKS):
         drafter = _read_config(model, asked.get("revision"))
-        method = method if method == "eagle" else _detect(model, drafter, method or "draft_model")
+        method = (
+            method
+            if method in ("eagle", *IN_BLOCKS)
+            else _detect(model, drafter, method or "draft_model")
+        )
     elif method == "mtp" and not has_mtp(config):
         raise InputError(
             'the model has no MTP layers; in --speculative-config, replace "method" with the '
@@ -41,7 +45,7 @@ def _detect(model: str, config: Config, default: str) -> str:
     names = f"{model} {config.get('architectures')}".lower()
     if "eagle-" in model.lower():
         return "eagle"
-    found = [method for method in ("eagle3", "dflash", "dspark") if method in names]
+    found = [method for method in ("eagle3", *IN_BLOCKS) if method in names]
     found += [kind for kind in ("medusa", "mlp_speculator") if kind == config.get("model_type")]
     return found[0] if found else default
 

@@ -54,10 +54,13 @@ def install(
 
 def _redirect(processor: Any, heads: dict[Any, Any]) -> None:
     """Full logits, the local argmax and each of Ascend's ways to gather go through this method."""
+    original = processor._apply_head
 
     def apply_head(
         lm_head: nn.Module, hidden_states: torch.Tensor, embedding_bias: torch.Tensor | None
     ) -> torch.Tensor:
+        if lm_head not in heads:  # DSpark's small matrix for the token before.
+            return original(lm_head, hidden_states, embedding_bias)
         logits = heads[lm_head](hidden_states, embedding_bias is not None)
         return logits.to(processor.head_dtype or logits.dtype)
 

@@ -20,6 +20,7 @@ from vllm_ext_ascend.constants import LOADER, METHOD
 from vllm_ext_ascend.files.shards import model_headers
 from vllm_ext_ascend.layers.device import this_device
 from vllm_ext_ascend.layers.inventory import Inventory
+from vllm_ext_ascend.planning import roles
 from vllm_ext_ascend.planning.options import options_for
 from vllm_ext_ascend.weights.layout import Layout
 from vllm_ext_ascend.weights.layouts import layout_of, method_of
@@ -32,6 +33,7 @@ class ExtAscendConfig(QuantizationConfig):
     enable_c8_quant = False
     inventory: Inventory
     load_format = "auto"
+    drafts_blocks = False
 
     def __init__(self, layout: Layout | None = None) -> None:
         super().__init__()
@@ -81,6 +83,7 @@ class ExtAscendConfig(QuantizationConfig):
         asked = settings.of(hf_config, model_name, revision) if hf_config else settings.Settings()
         self.options = options_for(self.options.chip, self.layout, asked)
         if hf_config is not None:
+            self.drafts_blocks = roles.drafts_blocks(hf_config.architectures)
             text = hf_config.get_text_config()
             self.inventory.renumber_drafter(getattr(text, "num_hidden_layers", None) or 0)
             if self.inventory.fp8_tables:  # vLLM would otherwise go by the class of this config.

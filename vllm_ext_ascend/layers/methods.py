@@ -26,6 +26,8 @@ def method_for(
     if linear and (method := stored_method(config, layer, prefix)):
         return method
     rounds = linear and options.int8_weights and not quirks.stays_dense(layer, prefix)
+    if config.drafts_blocks and not roles.is_rounded_in_a_block_drafter(prefix):
+        rounds = False
     if rounds and roles.is_rounded(prefix, layer.output_size):
         return dense.RoundedLinearMethod(prefix, options)
     if isinstance(layer, RoutedExperts):

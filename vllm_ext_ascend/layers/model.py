@@ -30,7 +30,7 @@ def prepare(model: nn.Module, config: ExtAscendConfig, model_config: ModelConfig
         for hf_config in (model_config.hf_config, model_config.hf_text_config)
     )
     compress_embeddings(model, config, tied and model_config.runner_type != "pooling")
-    if config.options.int8_weights:
+    if config.options.int8_weights and not settings.kept(model_config.hf_config, "dense_tables"):
         asked = settings.kept(model_config.hf_config, "settings") or {}
         read_by_rows = bool(asked.get("draft_head") or asked.get("draft_vocab"))
         tables.round_after_loading(model, config.options, model_config, read_by_rows)

@@ -128,6 +128,9 @@ class Holder:
         if layer.in_drafter and self.launch.asked.draft_weights:
             options = replace(options, int8_weights=True)
         stored = module.scheme if module and not layer.mixed else None
+        blocks = roles.drafts_blocks(self.stored.config.get("architectures"))
+        if blocks and not roles.is_rounded_in_a_block_drafter(layer.name):
+            return None
         if (
             layer.kind is Kind.TABLE
             and module

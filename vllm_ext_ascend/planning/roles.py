@@ -77,6 +77,16 @@ def is_rounded_table(model_type: str, rows: int, vocabulary: int) -> bool:
     return vocabulary // 2 <= rows <= 2 * vocabulary and not model_type.startswith(_READ_TABLES_RAW)
 
 
+def drafts_blocks(architectures: object) -> bool:
+    return bool(re.search("dflash|dspark", str(architectures), re.IGNORECASE))
+
+
+def is_rounded_in_a_block_drafter(name: str) -> bool:
+    """DFlash and DSpark fill their cache from the model's states, by weights that they read raw."""
+    attends = "attn." in name and leaf_of(name) not in ROW_PARALLEL
+    return ".layers." in f".{name}" and not attends
+
+
 def is_read_raw(name: str) -> bool:
     return bool(re.search(_READ_RAW, name))
 

@@ -36,8 +36,8 @@ Attention = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 def exact(_: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """Tensors are (tokens, heads, width), and the last query is the last key's."""
     mask = torch.ones(len(query), len(key), dtype=torch.bool).tril(len(key) - len(query))
-    heads = [x.transpose(0, 1)[None] for x in (query, key, value)]
-    out = functional.scaled_dot_product_attention(heads[0], *heads[1:], mask, enable_gqa=True)
+    query, key, value = (x.transpose(0, 1)[None] for x in (query, key, value))
+    out = functional.scaled_dot_product_attention(query, key, value, mask, enable_gqa=True)
     return out[0].transpose(0, 1).contiguous()
 
 
@@ -58,7 +58,8 @@ class Int8:
         for prompt in sample(model.vocabulary):
             model.run(watch, prompt)
         for layer, pairs in seen.items():
-            self.codings[layer] = Coding(*pairs[0][0].shape[1:], HALF, CPU)
+            _, heads, width = pairs[0][0].shape
+            self.codings[layer] = Coding(heads, width, HALF, CPU)
             self.codings[layer].fit(*zip(*pairs, strict=True))
         self.clipped = self.counted = 0
 

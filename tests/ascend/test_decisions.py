@@ -41,6 +41,7 @@ def assert_decides_like(url, model, tolerance=0.005):
     [
         case("A2", "--choice", graphs=True),
         case("A2", "--tensor-parallel-size=2"),
+        case("A3", '--hf-overrides={"ext_ascend": {"cache": "int8"}}'),
         case("950", "--choice"),
         case("310P", "--choice"),
         *on_devices("--choice", graphs=True),

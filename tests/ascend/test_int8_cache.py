@@ -14,6 +14,7 @@ from tests.mtp.reference import Reference
 from tests.support import models, oracle
 from tests.support.decoding import assert_decodes_like, decode
 from tests.support.engine import EngineError, in_process, run_engine
+from vllm_ext_ascend.cache import batches
 from vllm_ext_ascend.cli import main
 
 INT8 = {"hf_overrides": {"ext_ascend": {"cache": "int8"}}}
@@ -113,6 +114,16 @@ def test_compare_reads_the_cache(dense, tmp_path):
     result = in_process(compare, dense, corpus, on="A2")
     assert result["positions"] > 100
     assert 1e-5 < result["kl"] < 1e-3
+
+
+def test_a_draft_sees_only_the_tokens_before_it():
+    """Two requests have drafts, and a prompt follows. No group of prompts is over 100 tokens."""
+    batch = batches.Rows([3, 4, 44], [10, 7, 90], torch.tensor([[5], [6], [7]]))
+    short, rows = batches.by_token(batch, 16)
+    assert (short, *rows[:2]) == (2, [1, 2, 3, 4], [8, 9, 10, 7])
+    assert rows.block_tables.tolist() == [[5], [5], [5], [6]]
+    groups = batches.prompt_groups([1, 60, 40, 30, 100], 1, 100)
+    assert list(groups) == [slice(1, 3), slice(3, 4), slice(4, 5)]
 
 
 def speculate(llm):

@@ -63,6 +63,17 @@ def test_grouped_attention_shares_its_heads_down_to_one(published):
     assert halved["cache_bytes_per_token"] == token // 2
 
 
+def test_an_int8_cache_is_counted_offered_and_refused(published, cli):
+    folder, cache = published(LLAMA), ("--hf-overrides", '{"ext_ascend": {"cache": "int8"}}')
+    assert plan(folder, "-tp", 8, *cache, chip="A2")["cache_bytes_per_token"] == 80 * 2 * 128
+    assert plan(folder, "-tp", 8, *cache, chip="cuda")["cache_bytes_per_token"] == 80 * 2 * 132
+    tight = plan(folder, "-tp", 4, "--memory", "48GiB", "--max-model-len", "128K", chip="A2")
+    (remedy,) = (each for each in tight["remedies"] if each["setting"] == '"cache": "int8"')
+    assert plan(*shlex.split(remedy["command"])[2:], "--memory", "48GiB", chip="A2")["fits"]
+    assert "only an Ascend A2" in cli("plan", folder, "--chip", "950", *cache, fails=True)
+    assert "latent" in cli("plan", published(DEEPSEEK), "--chip", "A2", *cache, fails=True)
+
+
 def test_latent_attention_is_whole_on_each_rank_and_mtp_adds_a_layer(published):
     found = plan(published(DEEPSEEK), "--devices", 16, chip="A3")
     assert found["cache_bytes_per_token"] == (61 + 1) * (512 + 64) * 2

@@ -38,7 +38,7 @@ def by_token(batch: Rows, longest: int) -> tuple[int, Rows]:
     lengths = [max(batch.seq_lens_list[row] - back, 0) for row, back in tokens]
     owners, table = [row for row, _ in tokens], batch.block_tables
     if owners != list(range(len(owners))):
-        index = torch.tensor(owners, device="cpu").pin_memory()
+        index = torch.tensor(owners, device="cpu", pin_memory=not table.is_cpu)
         table = table.index_select(0, index.to(table.device, non_blocking=True))
     rows = Rows(list(range(1, len(owners) + 1)), lengths, table[: len(owners)])
     _last[:] = (*batch, longest), (len(sizes), rows)

@@ -24,8 +24,9 @@ _FLAGS = (
     *("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"),
     *("enable_expert_parallel", "mm_encoder_tp_mode", "max_model_len"),
 )
-# The KL divergences of docs/int8.md and docs/choosing.md, in nats a token.
+# The KL divergences of docs/int8.md, docs/cache.md and docs/choosing.md, in nats a token.
 _COSTS = {
+    "cache": "nearly lossless: a KL of 0.001 to 0.008 on small models",
     "int8": "nearly lossless: a KL of 0.001 to 0.024 on small models",
     "int4": "a clear loss: a KL of 0.10 to 0.21 on a small mixture of experts",
     "quantize": "a clear loss in the layers that get 4 bits: a KL of up to 0.1 on small models",
@@ -51,7 +52,7 @@ class Line:
             options += ["--dtype", "float16"]
         if launch.speculative_config != self.launch.speculative_config:
             options += [vllm_options.SPECULATIVE, json.dumps(launch.speculative_config)]
-        if launch.asked.weights != self.launch.asked.weights:
+        if launch.asked != self.launch.asked:
             asked = launch.asked.model_dump(mode="json", exclude_defaults=True)
             options = vllm_options.with_keys(options, vllm_options.OVERRIDES, {settings.KEY: asked})
         nodes = -(-launch.devices // CHIPS[self.chip].per_node)
@@ -158,13 +159,13 @@ def _remedies(
         shorter = replace(short.launch, max_model_len=short.longest_request)
         setting = f"--max-model-len {short.longest_request}"
         yield {"setting": setting, "cost": "no loss", "command": line(shorter)}
-    for weights in ("int8", "int4"):
+    for key, value in (("cache", "int8"), ("weights", "int8"), ("weights", "int4")):
         with contextlib.suppress(InputError):
-            changed = replace(launch, asked=launch.asked.model_copy(update={"weights": weights}))
-            budget = search.best(changed, devices)
-            if budget.fits and budget.weight_bytes < short.weight_bytes:
-                setting = f'"weights": "{weights}"'
-                yield {"setting": setting, "cost": _COSTS[weights], "command": line(budget.launch)}
+            changed = replace(launch, asked=launch.asked.model_copy(update={key: value}))
+            budget, cached = search.best(changed, devices), key == "cache"
+            if budget.fits and (cached or budget.weight_bytes < short.weight_bytes):
+                setting, cost = f'"{key}": "{value}"', _COSTS[key if cached else value]
+                yield {"setting": setting, "cost": cost, "command": line(budget.launch)}
     if size := _size_that_fits(search, short, line.chip):
         command = ["vllm-ext-ascend", "quantize", line.model, "-o", "DIR", "--chip", line.chip]
         command += ["--max-size", readable(size).replace(" ", "")]

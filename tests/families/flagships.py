@@ -51,18 +51,21 @@ class Outcome:
 def serve(model, folder, run, **options):
     """Serve what `model.save` wrote to the folder, as one of `RUNS`."""
     options = RUNS[run] | model.options | options
-    decoded, (parameters, held) = run_engine(_decode_and_count, folder, **options)
+    decoded, (parameters, held) = run_engine(_decode_and_count, folder, model.prompts, **options)
     error = worst_error(decoded, model.oracle(layouts.decoded(folder)))
     share = None
     if "tensor_parallel_size" not in options:
         flags = ["--language-model-only"] * options.get("language_model_only", False)
         found = planned.plan(folder, "--devices", 1, *flags, chip=options["on"])
-        share = (found["weight_bytes_per_device"] + found["host_bytes_per_device"]) / parameters
+        # It adds MTP where it can, which these runs leave out.
+        rows = (row for row in found["layers"] if row["name"] != "the drafter")
+        size = sum(row["bytes_per_device"] for row in rows) + found["host_bytes_per_device"]
+        share = size / parameters
     return Outcome(error, held / eight_bit_size(folder, model.unloaded), share)
 
 
-def _decode_and_count(llm):
-    return decode(llm), llm.apply_model(_bytes)[0]
+def _decode_and_count(llm, prompts):
+    return decode(llm, prompts), llm.apply_model(_bytes)[0]
 
 
 def _bytes(model):

@@ -12,7 +12,7 @@ import torch
 from tests.ascend.checks import assert_graphs_ran
 from tests.ascend.test_decisions import assert_decides_like
 from tests.families import planned
-from tests.families.flagships import worst_error
+from tests.families.flagships import MOST_ERROR, worst_error
 from tests.families.published import RUNS
 from tests.mtp import checks
 from tests.support import layouts, models, oracle, qwen4exp
@@ -47,6 +47,18 @@ def run(job, folder, *arguments, **options):
 
 def error(decoded, folder):
     return worst_error(decoded, qwen4exp.reference(layouts.decoded(folder)))
+
+
+@pytest.mark.parametrize("part", ["ngram_embedding", "experts.down_proj", "indexer.index_qk_proj"])
+@torch.no_grad()
+def test_a_fault_in_each_part_would_show(published, part):
+    twin, tokens = oracle.transformers_model(layouts.decoded(published("fp8"))), PROMPTS[2]
+    right = twin(torch.tensor([tokens]), use_cache=False).logits[0, -1]
+    for name, parameter in twin.named_parameters():
+        if part in name:
+            parameter.copy_(parameter.roll(1, 0))
+    wrong = twin(torch.tensor([tokens]), use_cache=False).logits[0, -1]
+    assert (wrong - right).norm() > 1.5 * MOST_ERROR * right.norm()
 
 
 def speculate(llm):

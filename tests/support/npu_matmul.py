@@ -267,6 +267,8 @@ def npu_grouped_matmul(chip, *arguments):
         wanted = torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
         require(dtype in HALF and scale.dtype == wanted, "dtype of scale")
         _note("grouped quant")
+    elif x.dtype == torch.int8:
+        require(weight.dtype == x.dtype and dtype == torch.int32, "with no scale, int8 gives int32")
     elif anti_scale is not None:
         _note(*_check_antiquant(chip, x, values, anti_scale, anti_offset, int4))
     else:

@@ -27,6 +27,8 @@ if is_double():  # Its patches come before any worker's modules.
 for name in ("vllm.v1.worker.gpu_worker", "tests.support.models"):
     importlib.import_module(name)
 if is_double():
+    # vllm-ascend 0.30's MiniMax-M3 would put a stub in its place, on which a forked worker fails.
+    importlib.import_module("vllm.model_executor.layers.fused_allreduce_gemma_rms_norm")
     # Its worker asks every module for a name, which makes Transformers' lazy ones import for 1 s.
     for module in [m for name, m in sys.modules.items() if name.startswith("transformers.")]:
         with contextlib.suppress(ImportError):

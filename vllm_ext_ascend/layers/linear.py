@@ -225,6 +225,11 @@ def _has_rows(module: StoredModule, leaf: str) -> bool:
 
 def _stored_rows(layer: Any) -> list[int]:
     """Return the rows of each projection in the checkpoint, where no KV head is repeated."""
-    first, *others = getattr(layer, "output_sizes", [layer.output_size])
-    others = others[: len(others) - bool(padding_rows(layer))]
-    return [first, *(size // getattr(layer, "num_kv_head_replicas", 1) for size in others)]
+    sizes = getattr(layer, "output_sizes", [layer.output_size])
+    sizes = sizes[: len(sizes) - bool(padding_rows(layer))]
+    repeats = getattr(layer, "num_kv_head_replicas", 1)
+    copies = [1, *[repeats] * (len(sizes) - 1)]
+    if hasattr(layer, "total_num_index_heads"):  # An indexer's queries, and its one head of keys.
+        repeats = layer.num_index_heads * layer.tp_size // layer.total_num_index_heads
+        copies[-2:] = repeats, layer.tp_size
+    return [size // count for size, count in zip(sizes, copies, strict=True)]

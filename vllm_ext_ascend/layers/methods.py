@@ -33,6 +33,7 @@ def method_for(
     if isinstance(layer, RoutedExperts):
         count = layer.moe_config.num_logical_experts
         if layout and (projections := config.inventory.find_experts(prefix, count)):
+            projections = {name: quirks.as_loaded(each) for name, each in projections.items()}
             weights = ExpertWeights(layout, projections, options, layer.ckpt_down_proj_name)
             return _experts_method(weights, layer, ascend_options)
         if options.int8_weights:
@@ -46,12 +47,12 @@ def stored_method(config: "ExtAscendConfig", layer: Any, name: str) -> Quantized
     """Return the method for a linear layer, if it can hold quantized modules of that name."""
     if config.layout is None or quirks.stays_dense(layer, name):
         return None
-    fusions = config.packed_modules_mapping
+    fusions = config.packed_modules_mapping | quirks.own_fusions(layer)
     parts = config.inventory.find_parts(name, fusions, quirks.keys_are_values())
     if not parts or quirks.needs_dense_tensors(parts):
         return None
     kind = ExpandedLinearMethod if name.endswith(".kv_b_proj") else QuantizedLinearMethod
-    method = kind(config.layout, parts, config.options)
+    method = kind(config.layout, [*map(quirks.as_loaded, parts)], config.options)
     method.by_rows = quirks.reorders_rows(name)
     return method
 

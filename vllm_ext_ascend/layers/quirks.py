@@ -1,6 +1,7 @@
 """What some of vLLM's models do to a layer, besides loading it as it is stored and calling it."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -35,6 +36,22 @@ def stays_dense(layer: Any, prefix: str) -> bool:
 def keys_are_values() -> bool:
     """Whether the loader repeats `k_proj` where the checkpoint has no `v_proj`."""
     return bool(_setting("attention_k_eq_v"))
+
+
+def own_fusions(layer: Any) -> dict[str, list[str]]:
+    """MiniMax-M3's sparse layers fuse more into `qkv_proj` than its class declares."""
+    if not hasattr(layer, "total_num_index_heads"):
+        return {}
+    return {"qkv_proj": ["q_proj", "k_proj", "v_proj", "index_q_proj", "index_k_proj"]}
+
+
+def as_loaded(module: StoredModule) -> StoredModule:
+    """Return it with the names of the parameters that the loader looks for."""
+    model = getattr(get_current_vllm_config_or_none(), "model_config", None)
+    if not str(getattr(model, "architecture", "")).startswith("MiniMaxM3"):
+        return module
+    leaves = {leaf.removesuffix("_inv"): role for leaf, role in module.leaves.items()}
+    return replace(module, leaves=leaves)
 
 
 def reorders_rows(prefix: str) -> bool:

@@ -38,7 +38,7 @@ REPLICATED = re.compile(
     """,
     re.VERBOSE,
 )
-TOWER = re.compile(r"(^|\.)\w*(vision|visual|audio|projector)\w*\.")
+TOWER = re.compile(r"(^|\.)\w*(vision|visual|audio|projector|patch_merge)\w*\.")
 HEAD = re.compile(r"(^|\.)(lm_head|embed_out)$|^(output|head)$")
 TABLE = re.compile(r"(^|\.)(\w*(embed|_emb)\w*|wte|wpe|shared|relative_attention_bias)$")
 _EXPERT = re.compile(r"\.experts\.\d+\.")

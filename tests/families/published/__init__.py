@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from tests.support import oracle
+from tests.support.engine import PROMPTS
 
 _EXPERT_RANKS = {"tensor_parallel_size": 2, "enable_expert_parallel": True}
 RUNS = {
@@ -29,4 +30,5 @@ class Flagship:
     releases: tuple = ("0.35",)  # Of vllm-ascend, that have the model.
     unloaded: str = r"visual|vision|^mtp\."  # Stored tensors that these runs leave out.
     not_run: str = ""  # The table's last column.
+    prompts: tuple = tuple(PROMPTS)
     in_ci: tuple = ()  # Keys of `RUNS`, for tests/next/test_flagships.py.

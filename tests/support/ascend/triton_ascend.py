@@ -37,6 +37,7 @@ def interpreted():
     triton.runtime.driver.set_active(_DRIVER)
     triton.runtime.Autotuner.run = _run_first_config
     tl.extract_slice, tl.insert_slice, tl.get_element = _extract_slice, _insert_slice, _get_element
+    tl.extra.cann = types.SimpleNamespace(extension=types.SimpleNamespace(sort=_sort))
     _utils.is_power_of_two, TritonSemantic.arange = lambda _: True, _arange
     object.__setattr__(interpreter_builder.options, "sanitize_overflow", False)  # Slow.
     wrap(interpreter, "_patch_lang_core", _with_tensors_in_loops)
@@ -103,6 +104,11 @@ def _insert_slice(whole, part, offsets, sizes, strides):
     data = whole.handle.data.copy()
     data[_window(offsets, sizes, strides)] = part.handle.data
     return _block(data, whole)
+
+
+def _sort(block, dim, descending):
+    data = np.sort(block.handle.data, dim)
+    return _block(np.flip(data, dim) if descending else data, block)
 
 
 def _get_element(whole, index):

@@ -35,7 +35,7 @@ def paged(cache, pages, length):
 
 def schedule(*numbers):
     """A real one divides the work among the cores. This one holds what it was made for."""
-    return torch.tensor([*numbers, *[0] * (64 - len(numbers))], dtype=torch.int32)
+    return torch.tensor([*numbers, *[0] * (1024 - len(numbers))], dtype=torch.int32)
 
 
 def _chosen(blocks, count, size, visible, with_tail):

@@ -7,6 +7,7 @@ list its module in `table.py` and write:
     def key_pool(x, ...): ...
 """
 
+import functools
 import importlib.machinery
 import sys
 import types
@@ -30,7 +31,8 @@ def packaged(package, source=None):
 def install(counted):
     """A package has only these operators, so vllm-ascend finds any other one absent."""
     for package, source, kernel in _KERNELS:
-        name, call = kernel.__name__, counted(kernel)
+        # vllm-ascend reads a signature to learn what the operator can do.
+        name, call = kernel.__name__, functools.wraps(kernel)(counted(kernel))
         homes = [getattr(torch.ops, package), _module(package), _module(f"{package}.ops")]
         if source:
             built = source.rpartition(".")[2]

@@ -19,6 +19,7 @@ from tests.support.ascend.operators import (
     kda,
     kimi_k3,
     latent,
+    minimax,
     packaged,
     qwen4,  # noqa: F401
     sampling,  # noqa: F401  It adds its operator as it is imported.
@@ -75,6 +76,7 @@ def install(npu):
         (importlib.import_module("fla_npu.ops.ascendc"), kda.KERNELS),
         (torch.ops._C_ascend, kimi_k3.KERNELS),
         (torch.ops._C_ascend, scatter.KERNELS),
+        (torch.ops._C_ascend, minimax.KERNELS),
         (torch.ops._C_ascend, (*experts.KERNELS, *adapters.KERNELS, npu_gemma_rms_norm)),
     ):
         for kernel in kernels:

@@ -1,4 +1,4 @@
-"""The published head's model on a CPU, up to `compute_logits`. tests/next runs it whole."""
+"""The published head's model on a CPU, up to its logits. tests/families runs it whole."""
 
 import pytest
 import torch

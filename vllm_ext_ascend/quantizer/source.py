@@ -17,6 +17,7 @@ from vllm_ext_ascend.weights.conversion import decoded
 from vllm_ext_ascend.weights.fp8_int4 import is_compressed
 from vllm_ext_ascend.weights.layout import Role, StoredModule
 from vllm_ext_ascend.weights.layouts import declared_in, layout_of, method_of
+from vllm_ext_ascend.weights.ngram_tables import fp8_tables
 
 _TRANSPOSED_MODELS = ("gpt2", "openai-gpt", "imagegpt")
 _EXPERT_COUNTS = ("n_routed_experts", "num_local_experts", "num_experts")
@@ -79,6 +80,11 @@ class Source:
         refusal = f"{self.model} is already quantized (it has a quantization_config); {_ORIGINAL}"
         if method_of(declared) not in ("fp8", "mxfp8", "modelopt", "compressed-tensors"):
             raise InputError(refusal)
+        if fp8_tables(self.headers):
+            raise InputError(
+                f"{self.model} has its n-gram table in FP8, which `quantize` does not decode; "
+                'serve it as it is or with "weights": "int4", or start from the BF16 release'
+            )
         self._layout = layout_of(declared)
         modules = self._layout.read(self.headers)
         if not all(module.scheme.floating for module in modules.values()):

@@ -12,4 +12,5 @@ MODEL = Flagship(
     qwen4exp.reference,
     qwen4exp.OPTIONS,
     not_run="Images. The double's indexer follows no reference of the vendor's",
+    in_ci=("A2",),
 )

@@ -11,4 +11,5 @@ MODEL = replace(
     name="Qwen3.8-Flash-Next, NVIDIA's",
     layout="NVFP4, with an FP8 n-gram table",
     save=functools.partial(qwen4exp.publish, kind="nvfp4"),
+    in_ci=(),
 )

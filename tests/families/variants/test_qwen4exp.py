@@ -20,6 +20,7 @@ from tests.support.decoding import decode
 from tests.support.engine import PROMPTS, EngineError, resident_tensors, run_engine
 from tests.support.heads import save_published_head
 from tests.support.server import forked_server
+from vllm_ext_ascend.cli import main
 
 TOLERANCE = 0.03
 MTP = {"method": "mtp", "num_speculative_tokens": 2}
@@ -149,6 +150,16 @@ def test_a_damaged_table_is_refused(published, tmp_path, change, message):
     models.edit_tensors(folder := shutil.copytree(published("fp8"), tmp_path / "model"), change)
     with pytest.raises(EngineError, match=message):
         run(decode, folder)
+
+
+def test_tables_that_are_not_read_are_not_called_damaged(published, tmp_path, capsys):
+    assert main(["quantize", str(published("fp8")), "-o", str(tmp_path / "out"), "--no-calibrate"])
+    assert "n-gram table in FP8, which `quantize` does not decode" in capsys.readouterr().err
+    packed = {f"{qwen4exp.TABLE}.shard_0.weight": torch.zeros(726, 32, dtype=torch.uint8)}
+    folder = shutil.copytree(published("nvfp4"), tmp_path / "model")
+    models.edit_tensors(folder, lambda tensors: tensors.update(packed))
+    assert main(["plan", str(folder), "--chip", "A2"])
+    assert "read only in 16 bits, or in FP8 with one scale" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("kind", ["fp8", "nvfp4"])

@@ -37,6 +37,8 @@ def install():
 
     torch.library.Library.impl = impl_on_host
     torch.histc = lambda ids, bins, **_: ids.flatten().bincount(minlength=bins)  # Of integers.
+    copy_rows = torch.Tensor.index_copy_  # An NPU takes indices in int32 too.
+    torch.Tensor.index_copy_ = lambda x, dim, index, source: copy_rows(x, dim, index.long(), source)
     _ATEN.impl("mm.dtype", lambda a, b, dtype: a.to(dtype) @ b.to(dtype), "CPU")
     distributed.is_hccl_available = lambda: False
     distributed.is_backend_available = lambda name: name in ("hccl", "gloo")

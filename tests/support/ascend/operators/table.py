@@ -12,6 +12,7 @@ from tests.support.ascend.operators import (
     adapters,
     atlas_310p,
     attention,
+    compressed,
     delta_net,
     delta_net_310p,
     drafting,
@@ -21,9 +22,11 @@ from tests.support.ascend.operators import (
     latent,
     minimax,
     packaged,
+    pooled,
     qwen4,  # noqa: F401
     sampling,  # noqa: F401  It adds its operator as it is imported.
     scatter,
+    streams,
 )
 from tests.support.ascend.runtime import nothing
 from vllm_ext_ascend.patching import after_import
@@ -75,8 +78,9 @@ def install(npu):
         (importlib.import_module("fla_npu.ops.ascendc"), delta_net.KERNELS),
         (importlib.import_module("fla_npu.ops.ascendc"), kda.KERNELS),
         (torch.ops._C_ascend, kimi_k3.KERNELS),
-        (torch.ops._C_ascend, scatter.KERNELS),
         (torch.ops._C_ascend, minimax.KERNELS),
+        (torch.ops._C_ascend, (*scatter.KERNELS, *streams.KERNELS)),
+        (torch.ops._C_ascend, (*pooled.KERNELS, *compressed.KERNELS)),
         (torch.ops._C_ascend, (*experts.KERNELS, *adapters.KERNELS, npu_gemma_rms_norm)),
     ):
         for kernel in kernels:

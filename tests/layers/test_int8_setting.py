@@ -106,7 +106,7 @@ def peak_and_final_bytes(folder, options):
     return memory.while_loading(functools.partial(with_engine, repr, folder, on="A2", **options))
 
 
-@pytest.mark.parametrize("stored", ["dense", "fp8"])
+@pytest.mark.parametrize("stored", ["dense", "fp8", "fp8 as int4"])
 def test_the_device_never_holds_much_more_than_the_result(tmp_path, stored):
     sizes = {"hidden_size": 256, "num_hidden_layers": 28, "moe_intermediate_size": 256}
     config = transformers.Qwen3MoeConfig(
@@ -114,11 +114,12 @@ def test_the_device_never_holds_much_more_than_the_result(tmp_path, stored):
     )
     models.save(transformers.Qwen3MoeForCausalLM, config, folder := tmp_path / "dense")
     dense_bytes = (folder / "model.safetensors").stat().st_size
-    if stored == "fp8":
+    if stored != "dense":
         folder = float_layouts.save(folder, tmp_path / "fp8")
-    options = INT8 if stored == "dense" else {}
+    int4 = {"hf_overrides": {"ext_ascend": {"weights": "int4"}}}
+    options, share = {"dense": (INT8, 0.5), "fp8": ({}, 0.5)}.get(stored, (int4, 0.3))
     peak, final = in_process(peak_and_final_bytes, folder, options, on="A2")
-    assert 0.5 * dense_bytes < final < 0.53 * dense_bytes
+    assert share * dense_bytes < final < (share + 0.03) * dense_bytes
     assert peak <= 1.2 * final
 
 

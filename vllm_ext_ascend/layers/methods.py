@@ -11,6 +11,7 @@ from vllm.platforms import current_platform
 from vllm_ext_ascend.kernels.ascend.chips import chip
 from vllm_ext_ascend.layers import dense, quirks
 from vllm_ext_ascend.layers.experts.method import KernelExpertsMethod
+from vllm_ext_ascend.layers.experts.narrowed import narrowed
 from vllm_ext_ascend.layers.experts.weights import ExpertWeights, RoundedExpertWeights
 from vllm_ext_ascend.layers.linear import ExpandedLinearMethod, QuantizedLinearMethod
 from vllm_ext_ascend.planning import roles
@@ -35,7 +36,7 @@ def method_for(
         if layout and (projections := config.inventory.find_experts(prefix, count)):
             projections = {name: quirks.as_loaded(each) for name, each in projections.items()}
             weights = ExpertWeights(layout, projections, options, layer.ckpt_down_proj_name)
-            return _experts_method(weights, layer, ascend_options)
+            return _experts_method(narrowed(weights), layer, ascend_options)
         if options.int8_weights:
             return _experts_method(RoundedExpertWeights(prefix, options), layer, ascend_options)
     if options.on_ascend:

@@ -68,7 +68,7 @@ class ExpertWeights:
             parameters.add_parameters(layer, self.modules[prefix], stacked, _load, prefix)
 
     def load(self, layer: Any, param: Any, tensor: torch.Tensor, shard: str, expert: int) -> bool:
-        if layer._map_global_expert_id_to_local_expert_id(expert) < 0:
+        if local_index(layer, expert) < 0:
             return False
         module = self.modules[DOWN if shard == "w2" else UP]
         tensor = self.layout.convert(module, param.leaf, tensor)
@@ -141,7 +141,7 @@ class RoundedExpertWeights(ExpertWeights):
         if tensor.ndim == 3:
             held = [self.load(layer, param, one, shard, index) for index, one in enumerate(tensor)]
             return any(held)
-        if (local := layer._map_global_expert_id_to_local_expert_id(expert)) < 0:
+        if (local := local_index(layer, expert)) < 0:
             return False
         prefix = DOWN if shard == "w2" else UP
         stacked = parameters.loaded_weight(layer, self.modules[prefix], prefix)
@@ -163,6 +163,11 @@ class RoundedExpertWeights(ExpertWeights):
         return dense.STORED
 
 
+def local_index(layer: Any, expert: int) -> int:
+    """It is negative for another rank's expert."""
+    return layer._map_global_expert_id_to_local_expert_id(expert)
+
+
 def _shapes(moe: Any, experts: int, hidden: int, inner: int) -> dict[str, tuple[int, int, int]]:
     gates = 1 + moe.is_act_and_mul
     return {UP: (experts, gates * inner, hidden), DOWN: (experts, hidden, inner)}
@@ -176,7 +181,7 @@ def add_biases(layer: Any, experts: int, hidden: int, inner: int, dtype: torch.d
 
 
 def _load_bias(layer: Any, param: Any, tensor: torch.Tensor, shard: str, expert: int) -> bool:
-    if (local := layer._map_global_expert_id_to_local_expert_id(expert)) < 0:
+    if (local := local_index(layer, expert)) < 0:
         return False
     moe, target = layer.moe_config, param.data[local]
     ranks, rank = moe.moe_parallel_config.tp_size, moe.moe_parallel_config.tp_rank

@@ -18,6 +18,7 @@ from vllm_ext_ascend.planning.budget import Budget
 from vllm_ext_ascend.planning.chips import ASCEND, CHIPS
 from vllm_ext_ascend.planning.holding import Held
 from vllm_ext_ascend.planning.launch import Launch
+from vllm_ext_ascend.planning.room import readable
 from vllm_ext_ascend.planning.search import MOST_DEVICES, Search
 
 _FLAGS = (
@@ -243,11 +244,6 @@ def _figures(plan: dict[str, Any]) -> Iterator[tuple[str, str]]:
         for size, flags in plan["valid_tensor_parallel_sizes"].items()
     )
     yield "Valid tensor parallel sizes", sizes
-
-
-def readable(size: int) -> str:
-    power = min(max((size.bit_length() - 1) // 10, 1), 3)
-    return f"{size / 1024**power:.1f} {' KMG'[power]}iB"
 
 
 def _table(*rows: Sequence[str]) -> Iterator[str]:

@@ -28,7 +28,7 @@ def claim(original: Callable[[ModelConfig], None], model: ModelConfig) -> None:
     flagged = model.quantization == LOADER and model.runner_type != "draft"
     if declared or flagged or asked.weights or asked.activations:
         device = this_device(current_platform.device_name)
-        loader = choose_loader(_stored(model, declared), device, asked, model.quantization)
+        loader = choose_loader(stored_of(model, declared), device, asked, model.quantization)
         if loader.quantization and not loader.needs_flag:
             model.quantization = loader.quantization
             if loader.lacking:
@@ -48,7 +48,7 @@ def _adopt_a_file(model: ModelConfig) -> dict[str, Any]:
     return declared
 
 
-def _stored(model: ModelConfig, declared: dict[str, Any]) -> Stored:
+def stored_of(model: ModelConfig, declared: dict[str, Any]) -> Stored:
     text = model.hf_text_config.to_dict() | {"n_routed_experts": model.get_num_experts()}
     # Whoever asks for the Transformers config of a Mistral folder means those weights too.
     load_format = "hf" if model.config_format == "hf" else "auto"

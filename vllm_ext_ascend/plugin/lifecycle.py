@@ -67,7 +67,10 @@ def create_model(
     from vllm_ext_ascend.layers.audit import check_loading
     from vllm_ext_ascend.layers.config import ExtAscendConfig
     from vllm_ext_ascend.layers.model import fit_layers, prepare
+    from vllm_ext_ascend.layers.room import require_room
 
+    if model_config is vllm_config.model_config and model_config.runner_type != "draft":
+        require_room(vllm_config)
     vllm_config = draft_weights.config_for(vllm_config, model_config)
     model = original(loader, vllm_config, model_config, prefix)
     if not isinstance(model, Drafter):

@@ -56,6 +56,7 @@ def serve(model, folder, run, **options):
     share = None
     if "tensor_parallel_size" not in options:
         flags = ["--language-model-only"] * options.get("language_model_only", False)
+        flags += ["--spec-method", "ngram"]  # Or it would add MTP.
         found = planned.plan(folder, "--devices", 1, *flags, chip=options["on"])
         # It adds MTP where it can, which these runs leave out.
         rows = (row for row in found["layers"] if row["name"] != "the drafter")
@@ -77,6 +78,10 @@ def _bytes(model):
                 tensors += value if isinstance(value, list | tuple) else [value]
             if name.startswith("_textgr_nz_"):  # `plan` counts these too.
                 copies += value.nbytes
+        # Latent attention holds `kv_b_proj` as these two.
+        folded = (getattr(getattr(module, "impl", None), n, None) for n in ("W_UK_T", "W_UV"))
+        for matrix in (each for each in folded if isinstance(each, torch.Tensor)):
+            tensors, copies = [*tensors, matrix], copies + matrix.nbytes
     storages = (each.untyped_storage() for each in tensors if isinstance(each, torch.Tensor))
     return planned.parameter_bytes(model) + copies, sum(
         {s.data_ptr(): s.nbytes() for s in storages}.values()

@@ -14,6 +14,16 @@ _LAYER = re.compile(r".*?\.layers\.\d+(?=\.)")
 _NOT_IN_LONGCATS_DRAFTER = re.compile(r"\.(1|mlp)\.")
 _MTP_COUNTS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")
 _ALWAYS_MTP = ("qwen3_next", "longcat_flash")
+# Where a plan goes by a checkpoint's names, and Transformers has others. They apply in this order.
+_AS_PUBLISHED = {
+    "deepseek_v4": {
+        **{"self_attn.": "attn.", "compressor.indexer.": "indexer.compressor."},
+        **{"compressor.q_b_proj": "wq_b", "compressor.scorer.": "", "position_bias": "ape"},
+        **{"q_a_proj": "wq_a", "q_b_proj": "wq_b", "o_a_proj": "wo_a", "o_b_proj": "wo_b"},
+        **{"kv_proj": "wkv", "compressor.gate_proj": "compressor.wgate"},
+    },
+    "glm5_next_text": {"forget_gate.": ""},
+}
 
 
 def completed(stored: Stored) -> Stored:
@@ -40,7 +50,10 @@ def _tensors(config: Mapping[str, Any], stored: Stored, drafts: bool) -> dict[st
         # LongCat's stack also has places for the experts that have no weights.
         stacked = len(others) == 2 and ".experts." in name and stored.experts
         tensors[name] = Header("BF16", (stored.experts if stacked else first, *others))
-    return tensors | (_drafter(tensors, stored) if drafts else {})
+    tensors |= _drafter(tensors, stored) if drafts else {}
+    for own, published in _AS_PUBLISHED.get(stored.model_type, {}).items():
+        tensors = {name.replace(own, published): header for name, header in tensors.items()}
+    return tensors
 
 
 def _drafter(tensors: Mapping[str, Header], stored: Stored) -> dict[str, Header]:

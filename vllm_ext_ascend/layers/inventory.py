@@ -73,7 +73,9 @@ class Inventory:
         if whole := self.find(name):
             return {name: whole}
         parent, dot, leaf = name.rpartition(".")
-        names = [parent + dot + part for part in {**_USUAL_FUSIONS, **fusions}.get(leaf, ())]
+        # GLM-5.3 inherits a list in which `gate_up_proj` is its own only part.
+        declared = [part for part in fusions.get(leaf, ()) if part != leaf]
+        names = [parent + dot + part for part in declared or _USUAL_FUSIONS.get(leaf, [])]
         return {name: self.find(name) for name in names}
 
     def find_parts(self, name: str, fusions: Fusions, keys_are_values: bool) -> list[StoredModule]:
@@ -135,6 +137,7 @@ def _look_up(table: Mapping[str, Any], name: str) -> Any:
     name = name.removeprefix("draft_model.")
     names: tuple[str, ...] = (name, name.removeprefix("model."), name.removeprefix("transformer."))
     names += (name.removeprefix("language_model."),)  # Mistral's own format lacks that.
+    names += (name.replace("model.", "model.language_model.", 1),)  # A drafter has no tower.
     return next(filter(None, map(table.get, names)), None)
 
 

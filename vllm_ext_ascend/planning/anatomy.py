@@ -4,7 +4,7 @@ import enum
 import math
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 
 from vllm_ext_ascend.files import mistral
@@ -19,6 +19,8 @@ _EXPERT = re.compile(r"(.*\.experts)\.\d+(\..*)")
 _STACKED = re.compile(r"experts\.(gate_up|up|down)_proj$|moe\.(in|out)put_linear\.weight$")
 _NOT_HELD = re.compile(r"\.(inv_freq|(cos|sin)_cached|position_ids|attn\.(masked_)?bias)$")
 _NGRAMS = re.compile(r"(.*\.ngram_embedding)(\.shard_\d+)?\.weight")
+# Held in 32 bits: Mamba's decay, hyper-connections, and DeepSeek-V4's own small tables.
+_WIDE = re.compile(r"\.(A_log|ape|tid2eid)$|(^|\.)hc_(attn|ffn|head)|_hc\.")
 _NUMBER = re.compile(r"\.(\d+)\.")
 _LLAMA_4_PERMUTES = ("weight", "weight_packed", "weight_scale")
 
@@ -121,21 +123,28 @@ def layers_of(stored: Stored) -> list[Layer]:
             kind = Kind.EXPERTS if roles.is_expert(name) else kind  # One expert's bias.
             first = shape[0] if shape else 1
             size = (first, math.prod(shape[1:]))
-            wide = 4 if name.endswith(".A_log") else None  # Mamba keeps it in float32.
-            add(name, kind, size, item=item or (2 if kind is Kind.EXPERTS else wide))
+            item = 4 if _WIDE.search(name) else item
+            add(name, kind, size, item=item or (2 if kind is Kind.EXPERTS else None))
     for layer in layers.values() if stored.value("attention_k_eq_v") else ():
         if "k_proj" in layer.parts:  # vLLM holds the keys' matrix again, for the values.
             layer.parts.setdefault("v_proj", layer.parts["k_proj"])
     for layer in layers.values():
-        # Its first Mamba, and most of its towers, are built with no quantization config.
-        mamba = all(f"{layer.parent}.{leaf}" in layers for leaf in ("x_proj", "dt_proj"))
-        layer.built_dense = mamba or (
-            layer.in_tower and not layer.module and "visual" not in layer.name
-        )
+        layer.built_dense = _is_built_dense(layer, layers, stored.model_type)
         if layer.module:
             reordered = layer.kind is Kind.EXPERTS and layer.module.reordered
             layer.mixed |= reordered or needs_dense_tensors(stored.model_type, [layer.module])
     return [layer for layer in layers.values() if _is_held(layer, stored)]
+
+
+def _is_built_dense(layer: Layer, names: Container[str], model_type: str) -> bool:
+    """vLLM gives no quantization config to its first Mamba, most towers, and parts of indexers."""
+    glm = model_type.startswith("glm5_next")
+    if layer.in_tower:
+        return not layer.module and (glm or "visual" not in layer.name)
+    if glm and f"{layer.parent}.b_proj" in names:  # Its delta attention.
+        return layer.leaf != "o_proj"
+    mamba = all(f"{layer.parent}.{leaf}" in names for leaf in ("x_proj", "dt_proj"))
+    return mamba or layer.name.endswith((".indexer.wk", ".indexer.weights_proj"))
 
 
 def needs_dense_tensors(model_type: str, parts: Sequence[StoredModule]) -> bool:

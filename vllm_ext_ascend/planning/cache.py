@@ -25,11 +25,12 @@ class Cached:
     per_token: int = 0
     window: int | None = None
     per_request: int = 0
+    in_flight: int = 0  # For each token of a step, until the step ends.
 
     def of_request(self, tokens: int, batched: int) -> int:
         """A window is freed only after the step that passes it."""
         kept = min(tokens, self.window - 1 + batched) if self.window else tokens
-        return self.per_token * kept + self.per_request
+        return self.per_token * kept + self.per_request + self.in_flight * min(tokens, batched)
 
 
 def caches_of(
@@ -51,10 +52,14 @@ def caches_of(
         for layer in family:
             if shared and (layer.number or 0) >= stored.layers - shared:
                 continue
+            if layer.name.endswith((".attn.wkv", ".compressor.wkv")):
+                yield _compressed(layer, stored, chip, item)
+                continue
             if _LATENT in layer.parts:
                 kind, size = "latent", layer.parts[_LATENT] * item
             elif layer.name.endswith(".indexer.wk"):  # A GPU keeps FP8 and a scale.
                 kind, size = "latent", layer.rows + 4 if chip == "cuda" else layer.rows * item
+                size //= stored.value("index_kpool") or 1
             elif layer.leaf in ("index_qk_proj", "index_k_proj"):  # One key for some tokens.
                 width = stored.value("indexer_head_dim") or layer.rows
                 tokens = stored.value("indexer_compress_ratio") or 1
@@ -86,6 +91,20 @@ def kv_share(layer: Layer, stored: Stored, ranks: int) -> tuple[int, int]:
     return rows, rows // kv_heads * max(kv_heads // ranks, 1)
 
 
+def _compressed(layer: Layer, stored: Stored, chip: str, item: int) -> Cached:
+    """DeepSeek-V4 keeps a window of tokens, and beyond it one vector for every 4 or 128."""
+    if layer.name.endswith(".attn.wkv"):
+        size, window = layer.rows * item, stored.value("sliding_window")
+        return Cached(layer, "compressed", per_request=size * window, in_flight=size)
+    indexes = ".indexer." in layer.name
+    width = stored.value("index_head_dim" if indexes else "head_dim")
+    # A group of 4 takes in the group before it too. Their values and gates wait in float32.
+    group, window = (4, 8) if layer.rows == 2 * width else (128, 128)
+    vector = width + (2 if chip in ("A2", "A3") else 4) if indexes else width * item
+    size = 2 * layer.rows * 4
+    return Cached(layer, "compressed", -(-vector // group), None, size * window, size)
+
+
 def _convolves(layer: Layer) -> bool:
     return layer.name.endswith(("conv1d.weight", ".conv.conv.weight"))
 
@@ -104,11 +123,11 @@ def _recurrent(
         return Cached(first, "recurrent", per_request=first.rows * steps * item * (1 + drafts))
     recent = sum(layer.rows * (layer.columns - 1 + drafts) for layer in convolutions) * item
     outputs = sum(layer.columns for layer in family if layer.leaf in roles.ROW_PARALLEL)
-    width = stored.value(*_STATE_SIZES) or (stored.value("linear_attn_config") or {}).get(
-        "head_dim"
-    )
+    kimis = (stored.value("linear_attn_config") or {}).get("head_dim")
+    kimis = kimis or stored.value("linear_head_dim")
+    width = stored.value(*_STATE_SIZES) or kimis
     stated = stored.value("mamba_ssm_dtype", "mamba_ssm_cache_dtype")
-    wide = chip == "cpu" or stored.model_type == "nemotron_h" or stated == "float32"
+    wide = chip == "cpu" or stored.model_type == "nemotron_h" or stated == "float32" or kimis
     asked = launch.mamba_ssm_cache_dtype
     item = (4 if wide else item) if asked == "auto" else 4 if asked == "float32" else 2
     size = (recent + outputs * (width or 0) * item) // launch.tensor_parallel_size

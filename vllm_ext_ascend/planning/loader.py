@@ -43,7 +43,7 @@ def choose_loader(
         )
     loader = _choose(stored, device, asked, quantization)
     if asked.weights and not loader.is_plugin:
-        found = loader.quantization or _method(stored)
+        found = loader.quantization or _method(stored, device)
         raise InputError(
             f"{settings.KEY}.weights needs a dense checkpoint or one of {', '.join(LAYOUTS)}, but "
             f"the quantization is {found}; drop the setting"
@@ -62,7 +62,7 @@ def choose_loader(
 
 
 def _choose(stored: Stored, device: Device, asked: settings.Settings, flag: str | None) -> Loader:
-    method = _method(stored)
+    method = _method(stored, device)
     if method is None:
         if stored.modelslim:
             return Loader(flag or ("ascend" if asked.weights else None))
@@ -93,5 +93,7 @@ def _choose(stored: Stored, device: Device, asked: settings.Settings, flag: str 
     return Loader(flag)
 
 
-def _method(stored: Stored) -> str | None:
-    return "deepseek_v4_fp8" if stored.has_own_fp8 else stored.method
+def _method(stored: Stored, device: Device) -> str | None:
+    """On any other device, the host's model of DeepSeek-V4 needs its own loader."""
+    hosts = stored.has_own_fp8 and device.chip not in ("A2", "A3")
+    return "deepseek_v4_fp8" if hosts else stored.method

@@ -26,6 +26,7 @@ def check_parallel_sizes(stored: Stored, launch: Launch) -> None:
         "attention heads": stored.heads,
         **{f"heads of its recurrent layers ({key})": stored.value(key) for key in _RECURRENT_HEADS},
         "heads of its recurrent layers": stored.value("mamba_num_heads", "num_heads"),
+        "groups of its attention's output (o_groups)": stored.value("o_groups"),
     }
     kv_heads = 0 if stored.value("kv_lora_rank") else stored.kv_heads
     if kv_heads and ranks % kv_heads:  # More ranks than those repeat them.

@@ -33,8 +33,8 @@ READ_AS_DENSE = re.compile(
 REPLICATED = re.compile(
     r"""
       \.(fused_qkv_a_proj | eh_proj | per_layer_input_gate | per_layer_projection) $
-    | \.index_k_proj $
-    | \.(indexer | altup | ple | \w*hyper_connection\w*)\.
+    | \.(index_k_proj | [fg]_a_proj | attn\.(wq_a | wkv)) $
+    | \.(indexer | altup | compressor | ple | \w*hyper_connection\w*)\.
     """,
     re.VERBOSE,
 )

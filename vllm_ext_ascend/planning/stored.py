@@ -105,7 +105,7 @@ class Stored:
     @functools.cached_property
     def layout(self) -> Layout | None:
         """None for a dense checkpoint, and for a method that this plugin does not read."""
-        if self.method in LAYOUTS and not (self.opaque or self.has_own_fp8):
+        if self.method in LAYOUTS and not self.opaque:
             return layout_of(self.declared)
         return layout_of({"quant_method": METHOD}) if self.is_bare_fp8_int4 else None
 

@@ -63,9 +63,11 @@ def expected(
     return StoredModule(name, scheme, rows, columns, "F16", False, leaves, *rows_and_group)
 
 
-def read_fp4(name: str, headers: Headers, codes: str, factor: str | None) -> StoredModule:
+def read_fp4(
+    name: str, headers: Headers, codes: str, factor: str | None, dtype: str = "U8"
+) -> StoredModule:
     """NVFP4 has e4m3 scales for groups of 16, and a `factor`. MXFP4 has exponents for 32."""
-    rows, pairs = need(headers, f"{name}.{codes}", ["U8"]).shape
+    rows, pairs = need(headers, f"{name}.{codes}", [dtype]).shape
     columns, group, dtypes = 2 * pairs, 16 if factor else 32, ["F8_E4M3"] if factor else _EXPONENTS
     why = f"an FP4 matrix of {rows} × {columns} in groups of {group}"
     scales = need(headers, f"{name}.weight_scale", dtypes, (rows, -(-columns // group)), why=why)

@@ -39,7 +39,10 @@ def method_of(config: Mapping[str, Any]) -> str:
 def declared_in(folder: Path, config: Mapping[str, Any]) -> Mapping[str, Any] | None:
     """Return a model's `quantization_config`. Older ModelOpt checkpoints have a file for it."""
     beside = folder / "hf_quant_config.json"
-    return declared_quantization(config) or (read_json(beside) if beside.exists() else None)
+    declared = declared_quantization(config) or (read_json(beside) if beside.exists() else None)
+    if declared and "expert_dtype" in config:  # DeepSeek-V4 has it a level up.
+        return {"expert_dtype": config["expert_dtype"], **declared}
+    return declared
 
 
 def layout_of(config: Mapping[str, Any]) -> Layout:

@@ -2,6 +2,7 @@
 
 Qwen3-VL stores each stack of block FP8 with its matrices transposed, and Transformers does not.
 gpt-oss stores stacks of MXFP4 with biases. Its gate and up rows alternate, so they stay one module.
+DeepSeek-V4's `scale` is seen as `weight_scale`, which is what its loaders in vLLM call it.
 """
 
 import re
@@ -35,6 +36,8 @@ class Stacks:
 
     def __init__(self, headers: Headers) -> None:
         self.headers, self._views = dict(headers), dict[str, _Views]()
+        self._scales = _bare_scales(headers)
+        self.headers |= {usual: self.headers.pop(name) for name, usual in self._scales.items()}
         for name, header in headers.items():
             if (match := STACK.fullmatch(name)) and (views := _views_of(match, headers)):
                 self._views[name] = views
@@ -44,7 +47,7 @@ class Stacks:
     def split(self, name: str, tensor: "torch.Tensor") -> Iterator[tuple[str, "torch.Tensor"]]:
         """Yield a stored tensor, or the views of it that `headers` names."""
         if name not in self._views:
-            yield name, tensor
+            yield self._scales.get(name, name), tensor
             return
         names, shape, transposed = self._views[name]
         stack = tensor.mT if transposed else tensor
@@ -70,6 +73,12 @@ def _views_of(match: re.Match[str], headers: Headers) -> _Views | None:
     columns = [columns[0] * columns[1]] if rank == 4 else columns
     names = [f"{experts}.{index}.{part}.{leaf}" for index in range(count) for part in parts]
     return _Views(names, (rows // len(parts), *columns), transposed)
+
+
+def _bare_scales(headers: Headers) -> dict[str, str]:
+    modules = (name.removesuffix(".scale") for name in headers if name.endswith(".scale"))
+    coded = (name for name in modules if (h := headers.get(f"{name}.weight")) and h.bits == 8)
+    return {f"{name}.scale": f"{name}.weight_scale" for name in coded}
 
 
 def _is_transposed(experts: str, headers: Headers) -> bool:

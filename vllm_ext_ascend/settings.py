@@ -1,6 +1,10 @@
 """The `ext_ascend` key of `--hf-overrides` or `config.json`."""
 
+import contextlib
+import difflib
+import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -73,6 +77,18 @@ def keep(hf_config: Any, **parts: object) -> None:
 
 def kept(hf_config: Any, part: str) -> Any:
     return getattr(hf_config, _RESOLVED, {}).get(part)
+
+
+def refuse_misplaced(overrides: Mapping[str, Any]) -> None:
+    """vLLM takes any key in `--hf-overrides`, so it would serve the model without the setting."""
+    for key, value in overrides.items():
+        if key != KEY and difflib.get_close_matches(key.lower(), [KEY, f"vllm_{KEY}"], cutoff=0.8):
+            raise InputError(f"--hf-overrides has the key {key!r}; spell it {KEY}")
+        if value and not isinstance(value, list):  # A model's own config may list its labels.
+            with contextlib.suppress(ValidationError):
+                Settings.model_validate({key: value})
+                right = json.dumps({KEY: {key: value}}, default=str)
+                raise InputError(f"{key} is a setting of {KEY}; pass --hf-overrides '{right}'")
 
 
 def checked(value: object) -> Settings:

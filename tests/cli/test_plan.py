@@ -208,6 +208,14 @@ def test_a_family_holds_what_is_planned(family):
         assert float(planned.verdict(row)) == pytest.approx(1, abs=planned.TOLERANCE)
 
 
+COMPACT = ["--hf-overrides", '{"ext_ascend": {"labels": true}}']
+
+
+def test_keys_of_a_models_own_config_are_not_taken_for_settings(cli, tiny):
+    own = '{"labels": ["a"], "heads": 4, "head_dtype": "float32", "text_config": {}}'
+    assert own in cli("serve", tiny("llama"), "--dry-run", "--hf-overrides", own)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -224,6 +232,10 @@ def test_a_family_holds_what_is_planned(family):
         (setting("int4"), "is for routed experts"),
         ([*setting("int8"), "--load-format", "sharded_state"], "restores a model"),
         (["--spec-method", "mtp", "--spec-tokens", 1], "has no MTP layers"),
+        (["--hf-overrides", '{"weights": "int8"}'], """'{"ext_ascend": {"weights": "int8"}}'"""),
+        (["--hf-overrides", '{"ext-ascend": {"weights": "int8"}}'], "spell it ext_ascend"),
+        ([*COMPACT, "--spec-method", "ngram", "--spec-tokens", 1], "cannot verify the drafts"),
+        ([*COMPACT, "--enable-lora"], "LoRA cannot adapt a compact head"),
     ],
     ids=str,
 )

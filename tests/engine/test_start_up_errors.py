@@ -87,6 +87,11 @@ def test_bad_settings(tiny, options, message):
     assert start_up_error(tiny("llama"), **{"hf_overrides": LABELS} | options).match(message)
 
 
+def test_a_setting_outside_its_key(tiny):
+    error = start_up_error(tiny("llama"), hf_overrides={"weights": "int8"})
+    assert error.match("weights is a setting of ext_ascend")
+
+
 def test_head_file_of_another_tokenizer(tiny, tmp_path):
     path = save_published_head(tmp_path / "head", torch.ones(1, 128), [9], labels='["A"]')
     error = start_up_error(tiny("llama"), hf_overrides={"ext_ascend": {"head": path}})

@@ -153,6 +153,7 @@ def test_bad_input_is_refused_before_an_engine_starts(cli, dense, corpus, monkey
     source, other = dense("llama"), dense("untied_llama")
     assert "is not a file" in cli("compare", source, other, "absent.txt", fails=True)
     assert "is not a folder" in cli("compare", source, "./absent", corpus, fails=True)
+    assert "routed experts" in cli("compare", source, other, corpus, "--weights=int4", fails=True)
     assert "give 0 or more" in cli("compare", source, other, corpus, "--max-kl", "nan", fails=True)
     tokenizer = transformers.AutoTokenizer.from_pretrained(other)
     tokenizer.add_tokens(["extra"])

@@ -17,7 +17,7 @@ from vllm_ext_ascend.models.wemm import is_wemm
 from vllm_ext_ascend.planning.budget import Model, model_of
 from vllm_ext_ascend.planning.chips import Device
 from vllm_ext_ascend.planning.launch import Launch
-from vllm_ext_ascend.planning.refusals import needs_bf16
+from vllm_ext_ascend.planning.refusals import check_compact_head, needs_bf16
 from vllm_ext_ascend.planning.search import Search
 from vllm_ext_ascend.planning.stored import Stored
 from vllm_ext_ascend.weights.compressed_tensors import check_takes_adapters
@@ -103,6 +103,9 @@ def _check_once(model: Model, launch: Launch, given: argparse.Namespace) -> None
         raise InputError("the checkpoint has no MTP layers; drop --speculative-config")
     if given.enable_lora:
         check_takes_adapters(model.stored.declared)
+    if launch.asked.compact_head:
+        adapted = given.enable_lora and "lm_head" in (given.lora_target_modules or ["lm_head"])
+        check_compact_head(given.runner != "pooling", bool(launch.speculative_config), adapted)
     loader = model.loader(launch)
     if (given.load_format or "auto").lower() not in READ_SAFETENSORS and (
         loader.is_plugin or launch.asked.compact_head

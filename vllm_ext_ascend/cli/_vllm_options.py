@@ -15,6 +15,7 @@ from importlib import util
 from pathlib import Path
 from typing import Any
 
+from vllm_ext_ascend import settings
 from vllm_ext_ascend.errors import InputError, first_line
 from vllm_ext_ascend.plugin import versions
 
@@ -72,6 +73,7 @@ def parse(options: Sequence[str]) -> argparse.Namespace:
         parser.add_argument(*flags)
     for flags in map(str.split, _SWITCHES):
         parser.add_argument(*flags, action=argparse.BooleanOptionalAction)
+    parser.add_argument("--lora-target-modules", nargs="+")
     parser.add_argument("--spec-tokens", type=int)
     parser.add_argument("--quantization", "-q")
     parser.add_argument(OVERRIDES)
@@ -119,7 +121,8 @@ def for_reading(given: argparse.Namespace) -> dict[str, Any]:
     if given.hf_token and given.hf_token[-1]:
         os.environ["HF_TOKEN"] = given.hf_token[-1]  # For a private model, as vLLM will use it.
     formats = {key: (getattr(given, key) or "auto").lower() for key in _FORMATS}
-    return {"overrides": json_object(given, OVERRIDES), **formats}
+    settings.refuse_misplaced(overrides := json_object(given, OVERRIDES))
+    return {"overrides": overrides, **formats}
 
 
 def spans_nodes(options: Sequence[str]) -> bool:

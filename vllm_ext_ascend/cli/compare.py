@@ -15,9 +15,10 @@ from typing import Any
 from vllm_ext_ascend import settings
 from vllm_ext_ascend.cli import _vllm_options as vllm_options
 from vllm_ext_ascend.cli._arguments import add_corpus
-from vllm_ext_ascend.cli._detect import CHOICES, detect, held_as
+from vllm_ext_ascend.cli._detect import CHOICES, detect, held_as, this_device
 from vllm_ext_ascend.corpora.corpus import Corpus
 from vllm_ext_ascend.errors import InputError
+from vllm_ext_ascend.planning.loader import choose_loader
 from vllm_ext_ascend.quantizer.recipe import token_count
 
 QUESTIONS = (
@@ -93,6 +94,8 @@ def _options(
         )
     found = detect(model, revision, **vllm_options.for_reading(vllm_options.parse(shared)))
     method = method or ("fp8_int4" if found.fp8_int4 else found.quantization)
+    if found.stored and asked:  # Refuse now what would stop OTHER after ORIGINAL's whole run.
+        choose_loader(found.stored, this_device(), settings.checked(asked), method)
     added = {settings.KEY: (held_as({}, found.config) | asked) or None}
     options = [*vllm_options.with_keys(shared, vllm_options.OVERRIDES, added)]
     options += ["--quantization", method] if method else []

@@ -13,6 +13,7 @@ from vllm_ext_ascend.files.token_ids import check_token_ids
 from vllm_ext_ascend.head.file import HeadFile
 from vllm_ext_ascend.head.spec import HeadSpec, lora_adapts_head, read_for
 from vllm_ext_ascend.logs import logger
+from vllm_ext_ascend.planning.refusals import check_compact_head
 from vllm_ext_ascend.settings import KEY, Settings, keep
 
 
@@ -62,8 +63,10 @@ def _resolve_beside(config: VllmConfig) -> None:
 
 
 def _resolve_compact(config: VllmConfig, settings: Settings) -> None:
-    _check_engine(config)
-    model = config.model_config
+    model, drafts = config.model_config, config.speculative_config is not None
+    check_compact_head(model.runner_type == "generate", drafts, lora_adapts_head(config))
+    if config.parallel_config.enable_batch_sharded_sampling:
+        raise InputError("a compact head is not sharded; drop --enable-batch-sharded-sampling")
     tokenizer = cached_tokenizer_from_config(model)
     if settings.head:
         file = read_for(model, settings.head)
@@ -110,22 +113,3 @@ def _from_file(file: HeadFile, path: Path, model: ModelConfig, tokenizer: Any) -
         file=str(path),
         classes=file.classes,
     )
-
-
-def _check_engine(config: VllmConfig) -> None:
-    if config.model_config.runner_type != "generate":
-        raise InputError(
-            "a compact head needs a generative model; drop it or pass --runner generate"
-        )
-    if config.speculative_config is not None:
-        raise InputError(
-            "a compact head cannot verify the drafts of speculative decoding; "
-            "drop it or --speculative-config"
-        )
-    if lora_adapts_head(config):
-        raise InputError(
-            "LoRA cannot adapt a compact head; list the layers to adapt, without lm_head, "
-            "in --lora-target-modules"
-        )
-    if config.parallel_config.enable_batch_sharded_sampling:
-        raise InputError("a compact head is not sharded; drop --enable-batch-sharded-sampling")

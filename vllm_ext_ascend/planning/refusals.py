@@ -68,6 +68,23 @@ def check_loader(stored: Stored, launch: Launch, loader: Loader, chip: str) -> N
         raise InputError(f"vllm-ascend loads this model's FP8 only on a 950, not on the {chip}")
 
 
+def check_compact_head(generates: bool, drafts: bool, adapted: bool) -> None:
+    if not generates:
+        raise InputError(
+            "a compact head needs a generative model; drop it or pass --runner generate"
+        )
+    if drafts:
+        raise InputError(
+            "a compact head cannot verify the drafts of speculative decoding; "
+            "drop it or --speculative-config"
+        )
+    if adapted:
+        raise InputError(
+            "LoRA cannot adapt a compact head; list the layers to adapt, without lm_head, "
+            "in --lora-target-modules"
+        )
+
+
 def check_dtype(stored: Stored, launch: Launch, chip: str) -> None:
     bf16 = "bfloat16" in str(launch.dtype)
     if chip == "310P" and bf16:

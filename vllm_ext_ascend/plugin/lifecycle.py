@@ -25,6 +25,8 @@ def read_settings(original: Callable[..., None], config: VllmConfig) -> None:
     first_time = model is not None and not getattr(model, "config_updated", False)
     original(config)
     if first_time:
+        if isinstance(model.hf_overrides, dict):
+            settings.refuse_misplaced(model.hf_overrides)
         asked = settings.resolve(model.hf_config, model.model, model.revision)
         draft_weights.resolve(config, asked)
         _check_loaders(config, asked)

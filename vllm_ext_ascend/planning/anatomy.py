@@ -144,7 +144,8 @@ def _is_built_dense(layer: Layer, names: Container[str], model_type: str) -> boo
     if glm and f"{layer.parent}.b_proj" in names:  # Its delta attention.
         return layer.leaf != "o_proj"
     mamba = all(f"{layer.parent}.{leaf}" in names for leaf in ("x_proj", "dt_proj"))
-    return mamba or layer.name.endswith((".indexer.wk", ".indexer.weights_proj"))
+    latent = layer.leaf.startswith("routed_expert_")  # Around Kimi-K3's experts.
+    return mamba or latent or layer.name.endswith((".indexer.wk", ".indexer.weights_proj"))
 
 
 def needs_dense_tensors(model_type: str, parts: Sequence[StoredModule]) -> bool:

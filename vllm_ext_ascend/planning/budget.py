@@ -209,7 +209,12 @@ def _stages(
 def _activations(held: Sequence[Held], stored: Stored, launch: Launch, context: int) -> int:
     """An estimate of a step's peak: the widest layer's inputs and outputs twice, and the logits."""
     tokens = min(launch.max_num_batched_tokens, launch.max_num_seqs * context)
-    picks = stored.value("num_experts_per_tok", "moe_topk", "top_k_experts", "moe_k") or 1
+    picks = (
+        stored.value(
+            "num_experts_per_tok", "num_experts_per_token", "moe_topk", "top_k_experts", "moe_k"
+        )
+        or 1
+    )
     widths = (
         (each.rows + each.columns) * (picks if each.layer.kind is Kind.EXPERTS else 1)
         for each in held

@@ -34,6 +34,7 @@ REPLICATED = re.compile(
     r"""
       \.(fused_qkv_a_proj | eh_proj | per_layer_input_gate | per_layer_projection) $
     | \.(index_k_proj | [fg]_a_proj | attn\.(wq_a | wkv)) $
+    | \.routed_expert_(up|down)_proj $
     | \.(indexer | altup | compressor | ple | \w*hyper_connection\w*)\.
     """,
     re.VERBOSE,

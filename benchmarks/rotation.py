@@ -174,12 +174,24 @@ class Scorer:
         with npu_double.installed("A2"), Served(self._model, product):
             return self._model.model(self._ids, use_cache=False).last_hidden_state
 
-    def divergences(self, reference: torch.Tensor, states: torch.Tensor) -> list[float]:
+    def tables_alone(self, reference: torch.Tensor) -> list[float]:
+        """The layers are exact. These models tie their embedding and their output layer."""
+        table = self._model.lm_head.weight
+        scheme, dense = Options("A2").linear(None, *table.shape, HALF), table.data
+        table.data = converted(dense, scheme, HALF).dequantize().bfloat16().float()
+        states, table.data = self.states(exact), dense
+        with npu_double.installed("A2"):
+            return self.divergences(reference, states, lambda x: on_an_a2(x, dense, scheme))
+
+    def divergences(
+        self, reference: torch.Tensor, states: torch.Tensor, head: Any = None
+    ) -> list[float]:
         """Return the mean KL divergence on each text, in nats."""
         scaling = getattr(self._model.config, "logits_scaling", 1)
-        each = []
-        for pair in zip(states, reference, strict=True):
-            ours, theirs = ((self._model.lm_head(h) / scaling).log_softmax(-1) for h in pair)
+        each, dense = [], self._model.lm_head
+        for changed, right in zip(states, reference, strict=True):
+            logits = (head or dense)(changed), dense(right)
+            ours, theirs = ((x / scaling).log_softmax(-1) for x in logits)
             each.append(functional.kl_div(ours, theirs, log_target=True, reduction="batchmean"))
         return [float(text.mean()) for text in torch.stack(each).split([*WINDOWS.values()])]
 
@@ -188,6 +200,7 @@ ROWS: dict[str, list[Product]] = {
     "Ascend": [as_held(Options("A2"), signs) for signs in SIGNS],
     "CPU": [as_held(Options("cpu"))],
     "NVIDIA": [as_held(Options("cuda"))],
+    "The tables alone": [],
     "Plain W8A8": [plain_int8],
     "int4 experts": [as_held(Options("A2", int4_experts=True), signs) for signs in SIGNS],
     "Block FP8 on Ascend": [from_block_fp8(as_held(Options("A2")))],
@@ -204,6 +217,7 @@ def _rows(name: str, prose: Path, wanted: list[str]) -> Iterator[list[object]]:
             continue
         found = torch.tensor(
             [scorer.divergences(reference("FP8" in row), scorer.states(p)) for p in ROWS[row]]
+            or [scorer.tables_alone(reference(False))]
         )
         each = ", ".join(f"{value:.4f}" for value in found[:, 0])
         yield [row, *(f"{value:.4f}" for value in found.mean(0)), each]

@@ -198,7 +198,9 @@ def test_two_ranks_of_an_a2_hold_what_is_planned(tiny, tmp_path, capsys, name, s
     assert found["cache_bytes_per_token"] == token
     log = capsys.readouterr().out
     for layer in found["layers"]:
-        if layer["kernel"] != "vllm-ascend":
+        if layer["kernel"] == "a lookup of rows":
+            assert f"embed_tokens: dense rounded to {layer['scheme']} on" in log
+        elif layer["kernel"] != "vllm-ascend":
             assert f"{layer['scheme']} on {layer['kernel']}" in log.replace(" on the ", " on ")
 
 

@@ -20,17 +20,22 @@ from vllm_ext_ascend.weights.scheme import INT8, W4A8, Inputs, Scheme
 
 INT4 = {"hf_overrides": {"ext_ascend": {"weights": "int4"}}, "env": NO_HOOK}
 HALF = torch.bfloat16
+TABLES = ("model.embed_tokens.weight", "lm_head.weight")
 ROTATED = Scheme(4, inputs=Inputs.INT8, rotation=256)
 
 
 def with_experts_on_a_grid(folder, seed=0, signs=0):
-    """Rotated, each row is int4 codes times a scale, so the right rounding loses nothing."""
+    """Rotated, each row is int4 codes times a scale, so the right rounding loses nothing.
+
+    So are the tables' rows, in int8.
+    """
 
     def plant(tensors):
-        for name in [name for name in tensors if ".experts." in name]:
+        peaks = {name: 7 for name in tensors if ".experts." in name}
+        for name, peak in (peaks | dict.fromkeys(TABLES, 127)).items():
             rows, columns = tensors[name].shape
-            codes = torch.randint(-7, 8, (rows, columns)).double()
-            codes[:, 0] = 7
+            codes = torch.randint(-peak, peak + 1, (rows, columns)).double()
+            codes[:, 0] = peak
             values = codes @ torch.tensor(hadamard(columns)).double()
             values *= rotation_matrix(columns, signs)[:, 0].sign()
             size = tensors[name].float().norm(dim=1, keepdim=True)
@@ -67,7 +72,7 @@ def test_a_dense_checkpoint(folder, capsys, on, options):
         (True, True),
         (False, False),
     }
-    assert all("int8 inputs, rotated" in line for line in held)
+    assert all("int8 inputs, rotated" in line for line in held if "embed_tokens" not in line)
     assert "failed its check" not in log
 
 

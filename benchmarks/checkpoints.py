@@ -18,11 +18,14 @@ def original(model: str) -> Path:
     return hub.locate(MODELS[model], weights=["*.safetensors"])
 
 
-def quantized(model: str, scheme: str) -> Path:
+def quantized(model: str, scheme: str, *flags: str) -> Path:
     """`scheme` may end in a group size, as `w4a16-g32` does."""
-    folder, (name, _, group) = FOLDER / f"{model}-{scheme}", scheme.partition("-g")
+    folder, (name, _, group) = (
+        FOLDER / "".join([f"{model}-{scheme}", *flags]),
+        scheme.partition("-g"),
+    )
     if not folder.exists():
-        options = ["--scheme", name, "--no-calibrate", "-o", str(folder)]
+        options = ["--scheme", name, "--no-calibrate", "-o", str(folder), *flags]
         options += ["--group-size", group] if group else []
         subprocess.run([COMMAND, "quantize", MODELS[model], *options], check=True)
     return folder

@@ -88,7 +88,8 @@ def server(model: str, side: str, mode: str) -> contextlib.AbstractContextManage
         folder = original(model) if side == BF16 else quantized(model, "w4a16")
         command, env = stock_command(str(folder))
     else:
-        checkpoint = quantized(model, side.split(",")[0])
+        flags = ["--int8-embedding"] if side == ROUNDED else []  # Q4_0's has six bits.
+        checkpoint = quantized(model, side.split(",")[0], *flags)
         command, env = [*VLLM_SERVE, checkpoint, *SETTINGS[side]], PROBE_ENV
     log = FOLDER / f"{model} {side} {mode}.log"
     return serving([*command, *OPTIONS, *MODES[mode]], log, env)

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from tests.ascend.checks import assert_graphs_ran, case, obey_graph_rules, on_devices
 from tests.quantizer import families
 from tests.quantizer.families import decoded, load, read_config
-from tests.support import models, wemm
+from tests.support import models, oracle, wemm
 from tests.support.decoding import assert_decodes_like, decode
 from tests.support.engine import WITHOUT_PLUGIN, EngineError, run_engine
 from vllm_ext_ascend.cli import main
@@ -28,6 +28,16 @@ def moe(tmp_path_factory):
     models.edit_config(root / "dense", num_experts_per_tok=4)
     assert not main(["quantize", str(root / "dense"), "-o", str(root / "w4a8"), *W4A8])
     return root / "w4a8"
+
+
+def test_an_int8_embedding_needs_no_budget(cli, dense, out, tmp_path):
+    source = dense("llama")
+    options = ["--scheme", "w4a16", "--no-calibrate", "--int8-embedding"]
+    assert "needs the vllm-ext-ascend plugin" in cli("quantize", source, "-o", out, *options)
+    assert oracle.stored_tensors(out)["model.embed_tokens.weight"].dtype == torch.int8
+    assert_decodes_like(run_engine(decode, out), load(out, decoded(out)), 1e-3)
+    both = [*options[2:], "--max-size", "1MB", "-o", tmp_path / "other"]
+    assert "drop --int8-embedding" in cli("quantize", source, *both, fails=True)
 
 
 def judged(llm):

@@ -59,6 +59,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "layer in w4a16, and a whole row in int8",
     )
     parser.add_argument(
+        "--int8-embedding",
+        action="store_true",
+        help="also round the embedding, and an output layer that is tied to it; needs this plugin",
+    )
+    parser.add_argument(
         "--keep",
         metavar="PATTERN",
         action="append",
@@ -136,7 +141,12 @@ def _write(
 def _recipe(arguments: argparse.Namespace, scheme: str | None) -> Recipe:
     usual = CHIPS[arguments.chip or "cpu"].fast[0] if arguments.max_size else _DEFAULT
     return Recipe(
-        scheme or usual, arguments.group_size, arguments.keep, arguments.max_size, arguments.chip
+        scheme or usual,
+        arguments.group_size,
+        arguments.keep,
+        arguments.max_size,
+        arguments.chip,
+        arguments.int8_embedding,
     )
 
 

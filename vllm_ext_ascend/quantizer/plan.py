@@ -58,7 +58,8 @@ def plan(source: Source, recipe: Recipe) -> Plan:
     targets: Plan = {}
     for unit in _free_units(source, recipe):
         if recipe.scheme != METHOD:
-            targets |= _standard(source, unit, recipe)
+            table = _int8_table(source, unit[0]) if recipe.int8_embedding else {}
+            targets |= table or _standard(source, unit, recipe)
         elif target := _fp8_int4(source, unit):
             targets |= dict.fromkeys(unit, target)
     if not targets:
@@ -81,9 +82,14 @@ def choices(source: Source, recipe: Recipe) -> dict[Unit, list[Plan]]:
             if least[first].scheme.bits == 4:
                 plans.append({matrix: _in_8_bits(least[matrix]) for matrix in unit})
             found[unit] = [*plans, {}]
-        elif first.is_table and not _in_drafter(source, first):
-            found[unit] = [{first: Target(INT8, source.dtype(first.tensor))}, {}]
+        elif table := _int8_table(source, first):
+            found[unit] = [table, {}]
     return found
+
+
+def _int8_table(source: Source, matrix: Matrix) -> Plan:
+    wanted = matrix.is_table and not _in_drafter(source, matrix)
+    return {matrix: Target(INT8, source.dtype(matrix.tensor))} if wanted else {}
 
 
 def _in_8_bits(target: Target) -> Target:

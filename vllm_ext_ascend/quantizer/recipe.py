@@ -27,6 +27,7 @@ class Recipe:
     keep: Sequence[str] = ()
     max_size: int | None = None
     chip: str | None = None
+    int8_embedding: bool = False
 
     def __post_init__(self) -> None:
         if self.scheme not in SCHEMES:
@@ -40,6 +41,9 @@ class Recipe:
             raise InputError(
                 f"--max-size cannot mix {self.scheme}; use --scheme w4a16, w4a8 or w8a16"
             )
+        if self.int8_embedding and (self.max_size or self.scheme == METHOD):
+            chooser = "--max-size" if self.max_size else METHOD
+            raise InputError(f"{chooser} chooses the embedding's form; drop --int8-embedding")
         if self.group_size is not None:
             self._check_group_size()
 

@@ -177,7 +177,7 @@ class Scorer:
     def tables_alone(self, reference: torch.Tensor) -> list[float]:
         """The layers are exact. These models tie their embedding and their output layer."""
         table = self._model.lm_head.weight
-        scheme, dense = Options("A2").linear(None, *table.shape, HALF), table.data
+        scheme, dense = Options("A2").linear(None, len(table), table.shape[1], HALF), table.data
         table.data = converted(dense, scheme, HALF).dequantize().bfloat16().float()
         states, table.data = self.states(exact), dense
         with npu_double.installed("A2"):

@@ -66,6 +66,7 @@ def decode_and_count(llm):
     [
         case("A2", dtype="bfloat16", graphs=True),
         case("A3", dtype="float16", tensor_parallel_size=2),
+        case("A2", dtype="bfloat16", pipeline_parallel_size=2),  # Stock 0.30 fails on these pieces.
         *on_devices(dtype="bfloat16", graphs=True),
     ],
 )
@@ -75,7 +76,8 @@ def test_twice_the_tokens_and_the_same_answers(dense, on, options):
     )
     assert_decodes_like(decoded, oracle.transformers_model(dense), CLOSE)
     assert_graphs_ran(decoded, on, options)
-    in_16_bits = 2**26 * options.get("tensor_parallel_size", 1) // (2 * 2 * 2 * 128 * 2)
+    ranks = options.get("tensor_parallel_size", 1) * options.get("pipeline_parallel_size", 1)
+    in_16_bits = 2**26 * ranks // (2 * 2 * 2 * 128 * 2)
     assert sizes == {1}
     assert tokens >= 1.9 * in_16_bits
 

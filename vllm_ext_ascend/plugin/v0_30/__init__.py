@@ -83,6 +83,17 @@ LONGCAT = [
 ]
 FEATURES = [
     Feature(
+        "The fix for a pipeline on Ascend",
+        [
+            _OldAfter(
+                "vllm.config.vllm:VllmConfig.try_verify_and_update_config",
+                "plugin.v0_30.pipeline:check_config",
+                "After a prompt in pieces, every other token would follow from a wrong one.",
+            )
+        ],
+        lambda c: uses.device("npu") and c.parallel_config.pipeline_parallel_size > 1,
+    ),
+    Feature(
         "Scoring many options together",
         [
             _OldHook(

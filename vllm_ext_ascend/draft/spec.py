@@ -17,6 +17,16 @@ def uses_mtp(config: VllmConfig) -> bool:
     return config.speculative_config is not None and config.speculative_config.method == "mtp"
 
 
+def has_own_dspark(config: VllmConfig) -> bool:
+    """DeepSeek-V4 has its DSpark in its own checkpoint, where others have MTP layers."""
+    speculative = config.speculative_config
+    return bool(
+        speculative
+        and speculative.method == "dspark"
+        and speculative.draft_model_config.model == speculative.target_model_config.model
+    )
+
+
 def resolved(target: ModelConfig) -> DraftSpec | None:
     return kept(target.hf_config, "draft")
 

@@ -8,7 +8,7 @@ from vllm.config import ModelConfig, VllmConfig
 from vllm_ext_ascend import settings
 from vllm_ext_ascend.constants import KEY, LOADER, METHOD
 from vllm_ext_ascend.draft.drafters import IN_BLOCKS, WITH_LAYERS, picks_candidates
-from vllm_ext_ascend.draft.spec import uses_mtp
+from vllm_ext_ascend.draft.spec import has_own_dspark, uses_mtp
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.logs import logger
 from vllm_ext_ascend.weights.layouts import LAYOUTS, layout_of, method_of
@@ -41,6 +41,7 @@ def _fit_block_drafter(target: ModelConfig, drafter: ModelConfig, asked: setting
     if asked.weights and picks_candidates(drafter.hf_config.to_dict()):
         settings.keep(target.hf_config, dense_tables=True)  # It takes no other output layer.
     if drafter.model == target.model:
+        settings.keep(drafter.hf_config, dense_tables=True)  # It reads rows of its small ones.
         if asked.draft_weights:
             raise InputError(
                 f"{KEY}.draft_weights cannot work with a DSpark in the model's own checkpoint, "
@@ -60,9 +61,15 @@ def config_for(config: VllmConfig, model: ModelConfig) -> VllmConfig:
     from vllm_ext_ascend.layers.config import ExtAscendConfig
 
     asked = settings.kept(model.hf_config, "settings") or {}
+    ours = isinstance(config.quant_config, ExtAscendConfig)
+    if ours and model is not config.model_config and has_own_dspark(config):
+        config = copy.copy(config)
+        config.quant_config = copy.copy(config.quant_config)
+        config.quant_config.drafts_blocks = True
+        return config
     if model is config.model_config or not asked.get("weights"):
         return config
-    if uses_mtp(config) and isinstance(config.quant_config, ExtAscendConfig):
+    if uses_mtp(config) and ours:
         quantization = copy.copy(config.quant_config)
         quantization.options = replace(quantization.options, int8_weights=True)
     else:

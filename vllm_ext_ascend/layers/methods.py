@@ -15,6 +15,7 @@ from vllm_ext_ascend.layers.experts.narrowed import narrowed
 from vllm_ext_ascend.layers.experts.weights import ExpertWeights, RoundedExpertWeights
 from vllm_ext_ascend.layers.linear import ExpandedLinearMethod, QuantizedLinearMethod
 from vllm_ext_ascend.planning import roles
+from vllm_ext_ascend.planning.options import Options
 
 if TYPE_CHECKING:
     from vllm_ext_ascend.layers.config import ExtAscendConfig
@@ -24,11 +25,11 @@ def method_for(
     config: "ExtAscendConfig", layer: Any, prefix: str, ascend_options: dict[str, Any]
 ) -> QuantizeMethodBase | None:
     linear, layout, options = isinstance(layer, LinearBase), config.layout, config.options
+    if linear and config.drafts_blocks and not roles.is_rounded_in_a_block_drafter(prefix):
+        return _dense_method(options, layer, ascend_options)
     if linear and (method := stored_method(config, layer, prefix)):
         return method
     rounds = linear and options.int8_weights and not quirks.stays_dense(layer, prefix)
-    if config.drafts_blocks and not roles.is_rounded_in_a_block_drafter(prefix):
-        rounds = False
     if rounds and roles.is_rounded(prefix, layer.output_size):
         return dense.RoundedLinearMethod(prefix, options)
     if isinstance(layer, RoutedExperts):
@@ -39,9 +40,15 @@ def method_for(
             return _experts_method(narrowed(weights), layer, ascend_options)
         if options.int8_weights:
             return _experts_method(RoundedExpertWeights(prefix, options), layer, ascend_options)
+    return _dense_method(options, layer, ascend_options)
+
+
+def _dense_method(
+    options: Options, layer: Any, ascend_options: dict[str, Any]
+) -> QuantizeMethodBase | None:
     if options.on_ascend:
         return _ascends_dense_method(layer, ascend_options)
-    return UnquantizedLinearMethod() if linear else None
+    return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
 
 
 def stored_method(config: "ExtAscendConfig", layer: Any, name: str) -> QuantizedLinearMethod | None:

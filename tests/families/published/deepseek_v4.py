@@ -14,7 +14,7 @@ from tests.families.published import Flagship
 from tests.support import float_layouts, host, layouts, models
 
 FP8 = re.compile(
-    r"\.(attn\.(wq_[ab]|wkv|wo_[ab]|indexer\.wq_b)|shared_experts\.w\d|[eh]_proj)\.weight"
+    r"\.(attn\.(wq_[ab]|wkv|wo_[ab]|indexer\.wq_b)|shared_experts\.w\d|([eh]|main)_proj)\.weight"
 )
 FLOAT32 = re.compile(r"hc_|attn_sink|\.ape|gate\.bias")
 CONFIG = {
@@ -50,7 +50,7 @@ def build(config):
     return model
 
 
-def save(folder, block=128):
+def save(folder, block=128, drafter=None):
     twin, stored = layouts.decoded(folder), {}
     models.save(build, transformers.DeepseekV4Config(**json.loads(json.dumps(CONFIG))), twin)
     (twin / "config.json").write_text(json.dumps(CONFIG))
@@ -58,7 +58,7 @@ def save(folder, block=128):
     def quantize(tensors):
         for name in [*tensors]:
             tensors[_as_published(name)] = tensors.pop(name)
-        tensors |= _drafter(tensors)
+        tensors |= (drafter or _drafter)(tensors)
         for name, tensor in tensors.items():
             if ".experts." in name:
                 found, tensors[name] = float_layouts._ct_mxfp4(tensor.float(), None)

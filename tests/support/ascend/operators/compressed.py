@@ -119,7 +119,9 @@ def npu_sparse_attn_sharedkv(q, *, ori_kv, cmp_kv=None, cmp_sparse_indices=None,
     modes = rest["layout_q"], rest["layout_kv"], rest["ori_mask_mode"], rest["ori_win_right"]
     require(modes == ("TND", "PA_ND", 4, 0), "the double knows a causal window, paged, in TND")
     require(rest["metadata"].shape == (_PLAN,), "the metadata is required")
-    require(rest.get("ori_sparse_indices") is None, "not in the double")
+    slots = rest.get("ori_sparse_indices")  # DSpark's: the cache's slots that each token sees.
+    require(slots is None or cmp_kv is None, "not in the double")
+    require(slots is None or (slots.dtype, slots.shape[1]) == (torch.int32, 1), "int32, one head")
     out, window, ratio = torch.zeros_like(q), rest["ori_win_left"], rest["cmp_ratio"]
     for i, span in requests(rest["cu_seqlens_q"][1:]):
         length = int(rest["seqused_kv"][i])
@@ -129,6 +131,10 @@ def npu_sparse_attn_sharedkv(q, *, ori_kv, cmp_kv=None, cmp_sparse_indices=None,
         recent = torch.arange(max(int(own[0]) - window, 0), length)
         keys = paged(ori_kv, rest["ori_block_table"][i], recent)
         used = (recent <= own) & (recent >= own - window)
+        if slots is not None:
+            seen = slots[span, 0].long()
+            listed = seen[seen >= 0].unique()
+            keys, used = ori_kv.flatten(0, 2)[listed], (seen[..., None] == listed).any(1)
         if cmp_kv is not None:
             require(ratio in (4, 128) and rest["cmp_mask_mode"] == 3, "cmp_ratio: 4 or 128")
             groups = torch.arange(length // ratio)

@@ -24,7 +24,10 @@ def triton_rope(q, _q, k, _k, cos, _cos, sin, _sin, table, _table, positions, *_
 
 @operator
 def npu_rotary_mul(self, r1, r2, rotary_mode, **_):
-    require(rotary_mode == "half", "the double knows the half mode only")
+    require(rotary_mode in ("half", "interleave"), "rotary_mode must be half or interleave")
+    if rotary_mode == "interleave":
+        turned = torch.stack([-self[..., 1::2], self[..., 0::2]], -1).flatten(-2)
+        return (self.float() * r1 + turned.float() * r2).to(self.dtype)
     first, second = self.float().chunk(2, -1)
     return (self * r1.float() + torch.cat([-second, first], -1) * r2.float()).to(self.dtype)
 

@@ -35,7 +35,7 @@ def search_for(
     check_draft_settings(asked, speculative or None, stored.config)
     drafter = None
     name = vllm_options.drafter_of(speculative)
-    if name and not (name == model and speculative.get("method") == "mtp"):
+    if name and not (name == model and speculative.get("method") in ("mtp", "dspark")):
         drafter = model_of(completed(stored_for(name, speculative.get("revision"))), device)
     values = {
         field.name: _value(field.name, value)

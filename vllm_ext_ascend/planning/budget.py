@@ -135,12 +135,12 @@ class Model:
         options = None
         if loader.is_plugin:
             options = options_for(chip, stored.layout, launch.asked)
-        layers = [layer for layer in self.layers if _is_loaded(layer, launch)]
+        layers = [layer for layer in self.layers if _is_loaded(layer, launch, self.drafter)]
         held = [*map(Holder(stored, launch, chip, options).hold, layers)]
         for each in held if options else ():
             if each.layer.kind is Kind.EXPERTS and each.scheme:
                 check_expert_scheme(each.layer.parent, each.scheme, chip)
-        attending = [layer for layer in self._attending if _is_loaded(layer, launch)]
+        attending = [layer for layer in self._attending if _is_loaded(layer, launch, self.drafter)]
         stages = _stages(held, [*caches_of(attending, stored, launch, chip)], stored, launch)
         if self.drafter:
             drafting = self.drafter.budget(_of_drafter(launch), memory).stages[0]
@@ -163,12 +163,12 @@ def model_of(stored: Stored, device: Device, drafter: Model | None = None) -> Mo
     return Model(stored, device, drafter)
 
 
-def _is_loaded(layer: Layer, launch: Launch) -> bool:
+def _is_loaded(layer: Layer, launch: Launch, drafter: Model | None) -> bool:
     if layer.kind is Kind.HEAD and launch.asked.compact_head:
         return False
     if layer.in_tower:
         return not launch.language_model_only
-    return not layer.in_drafter or launch.uses_mtp
+    return not layer.in_drafter or launch.uses_mtp or (launch.uses_dspark and not drafter)
 
 
 def _of_drafter(launch: Launch) -> Launch:

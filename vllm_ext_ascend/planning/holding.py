@@ -58,6 +58,8 @@ class Holder:
         else:
             scales = scheme.groups(columns) * self._scale_bytes(layer, scheme)
             size = rows * (columns * scheme.bits / 8 + scales)
+        if layer.in_drafter and self.launch.uses_dspark and layer.leaf == "wkv":
+            size *= 2  # A second copy fills the cache of all its layers at once.
         return Held(layer, rows, columns, scheme, math.ceil(count * size), count * rows * columns)
 
     def _hold_ngrams(self, layer: Layer) -> Held:
@@ -129,6 +131,7 @@ class Holder:
             options = replace(options, int8_weights=True)
         stored = module.scheme if module and not layer.mixed else None
         blocks = roles.drafts_blocks(self.stored.config.get("architectures"))
+        blocks |= layer.in_drafter and self.launch.uses_dspark
         if blocks and not roles.is_rounded_in_a_block_drafter(layer.name):
             return None
         if (

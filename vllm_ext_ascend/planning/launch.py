@@ -46,6 +46,10 @@ class Launch:
         return self.tensor_parallel_size * self.data_parallel_size
 
     @property
+    def uses_dspark(self) -> bool:
+        return self.speculative_config.get("method") == "dspark"
+
+    @property
     def uses_mtp(self) -> bool:
         return str(self.speculative_config.get("method")).endswith("mtp")
 

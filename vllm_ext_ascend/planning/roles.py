@@ -85,7 +85,7 @@ def drafts_blocks(architectures: object) -> bool:
 def is_rounded_in_a_block_drafter(name: str) -> bool:
     """DFlash and DSpark fill their cache from the model's states, by weights that they read raw."""
     attends = "attn." in name and leaf_of(name) not in ROW_PARALLEL
-    return bool(re.search(r"\.\d+\.", name)) and not attends
+    return bool(re.search(r"\.\d+\.", name)) and not attends and leaf_of(name) != "main_proj"
 
 
 def is_read_raw(name: str) -> bool:

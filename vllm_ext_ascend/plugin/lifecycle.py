@@ -86,7 +86,9 @@ def create_model(
     whole = loader.load_config.load_format != "dummy"
     if model_config is not vllm_config.model_config:
         # A drafter. Its modules repeat the target's names, so the checks below would misread it.
-        if quantized and (draft_spec.uses_mtp(vllm_config) or draft_spec.has_own_dspark(vllm_config)):
+        if quantized and (
+            draft_spec.uses_mtp(vllm_config) or draft_spec.has_own_dspark(vllm_config)
+        ):
             prepare(model, quantization, model_config)
             converter = fit_layers(model, quantization, model_config.dtype, drafter=True)
             check_loading(model, quantization, converter, whole, drafter=True)

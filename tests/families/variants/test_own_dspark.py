@@ -1,10 +1,13 @@
 """DeepSeek-V4's DSpark, in its own FP8 and MXFP4 files, against stock on the decoded twin."""
 
+import json
 import re
 
+import pytest
 import torch
 
 from tests.draft import jobs
+from tests.families import planned
 from tests.families.published import deepseek_v4
 from tests.families.variants.test_block_drafters import watched
 from tests.support import layouts, models
@@ -30,13 +33,27 @@ def two_stages(tensors):
     return {f"mtp.{name}": tensor.clone() for name, tensor in own.items()}
 
 
+def _held(worker):
+    both = worker.get_model(), worker.model_runner.speculator.model
+    return planned.parameter_bytes(torch.nn.ModuleList(both))
+
+
+def held_and_watched(llm):
+    return llm.collective_rpc(_held)[0], *watched(llm)
+
+
 def test_its_states_are_those_of_the_dense_drafter(tmp_path):
     deepseek_v4.save(folder := tmp_path / "model", drafter=two_stages)
     found = []
     for each, env in ((folder, None), (layouts.decoded(folder), WITHOUT_PLUGIN)):
         models.edit_config(each, **SIZES)
         pair = each, {"method": "dspark"}
-        found.append(jobs.run(watched, pair, on="A2", env=env, **deepseek_v4.MODEL.options))
-    (*_, states, _, codes), (*_, expected, _, _) = found
+        found.append(
+            jobs.run(held_and_watched, pair, on="A2", env=env, **deepseek_v4.MODEL.options)
+        )
+    (held, *_, states, _, codes), (*_, expected, _, _) = found
     assert codes == {"gate_up_proj", "down_proj", "wo_b"}
     assert (states - expected).norm() < 0.1 * expected.norm()
+    drafts = json.dumps({"method": "dspark", "num_speculative_tokens": 2})
+    plan = planned.plan(folder, "--speculative-config", drafts, chip="A2")
+    assert plan["weight_bytes_per_device"] == pytest.approx(held, rel=planned.TOLERANCE)

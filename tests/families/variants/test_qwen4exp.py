@@ -4,12 +4,12 @@
 """
 
 import json
+import re
 import shutil
 
 import pytest
 import torch
 
-from tests.ascend.checks import assert_graphs_ran
 from tests.ascend.test_decisions import assert_decides_like
 from tests.families import planned
 from tests.families.flagships import MOST_ERROR, worst_error
@@ -26,6 +26,8 @@ TOLERANCE = 0.03
 MTP = {"method": "mtp", "num_speculative_tokens": 2}
 # On a device as small as the double, vllm-ascend warms up with a small share of the batch.
 GRAPHS = {"graphs": True, "max_num_batched_tokens": 256, "max_num_seqs": 2}
+# vLLM reads the host's copy of the queries' lengths there, which the double takes for a wait.
+ON_THE_HOST = re.compile(r"aten::item at .*/vllm/.*/(common/qsa_indexer|backends/utils)\.py")
 ON_THE_DEVICE = {"cpu_offload": False}
 # The second is long enough for the indexer to leave out half of it.
 SHORT = [PROMPTS[0], PROMPTS[2][:34]]
@@ -80,7 +82,8 @@ def test_mtp(published, kind, options):
     )
     assert error(decoded, folder) < TOLERANCE / 2
     assert 0.1 < acceptance < 1
-    assert_graphs_ran(decoded, "A2", options)
+    assert bool(decoded.activity["replays"]) == ("graphs" in options)
+    assert [wait for wait in decoded.activity["waits"] if not ON_THE_HOST.search(wait)] == []
     stacks = {dtype for name, (dtype, shape) in held.items() if len(shape) == 3}
     assert stacks == {"torch.int8"}
     if draft:

@@ -1,5 +1,6 @@
 """What the front end settles so that vllm-ascend can run a model, and what it says about that."""
 
+import json
 import shutil
 
 import pytest
@@ -7,9 +8,10 @@ import torch
 import transformers
 
 from tests.ascend.checks import TOLERANCE
+from tests.families.published.glm5_next import TEXT
 from tests.support import layouts, models, mtp_models, oracle
 from tests.support.decoding import assert_decodes_like, decode
-from tests.support.engine import PROMPTS, WITHOUT_PLUGIN, in_process, run_engine
+from tests.support.engine import PROMPTS, WITHOUT_PLUGIN, EngineError, in_process, run_engine
 from tests.support.layouts import Spec
 
 BF16, FP16 = torch.bfloat16, torch.float16
@@ -146,3 +148,12 @@ def test_stock_leaves_a_hybrid_in_float16(folders):
     """Once this fails, the hook that chooses the dtype can go."""
     settled = in_process(settle, (folders["hybrid"], {}), on="A2", env=WITHOUT_PLUGIN)
     assert settled == [(FP16, None)]
+
+
+@pytest.mark.v0_30
+def test_glm_is_refused_a_context_in_which_its_indexer_would_choose_wrongly(tmp_path):
+    config = {"architectures": ["Glm5NextForCausalLM"], "model_type": "glm5_next_text"}
+    (tmp_path / "config.json").write_text(json.dumps(config | TEXT))
+    options = {"hf_overrides": {"ext_ascend": {"weights": "int8"}}, "skip_tokenizer_init": True}
+    with pytest.raises(EngineError, match=r"install vllm-ascend 0\.35, or pass --max-model-len 32"):
+        run_engine(repr, tmp_path, on="A2", **options)

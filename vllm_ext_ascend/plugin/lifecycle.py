@@ -15,7 +15,9 @@ from vllm_ext_ascend.draft import weights as draft_weights
 from vllm_ext_ascend.head import spec as head_spec
 from vllm_ext_ascend.models import loaders, startup, targets
 from vllm_ext_ascend.models.drafter import Drafter
+from vllm_ext_ascend.plugin import versions
 from vllm_ext_ascend.plugin.drafting import config as draft_length
+from vllm_ext_ascend.plugin.v0_30 import glm_indexer
 from vllm_ext_ascend.weights.compressed_tensors import check_takes_adapters
 
 
@@ -30,6 +32,8 @@ def read_settings(original: Callable[..., None], config: VllmConfig) -> None:
         asked = settings.resolve(model.hf_config, model.model, model.revision)
         draft_weights.resolve(config, asked)
         _check_loaders(config, asked)
+        if versions.before("0.31") and model.quantization in (METHOD, LOADER):
+            glm_indexer.refuse_long_contexts(model)
         if config.lora_config:
             check_takes_adapters(model.model_arch_config.quantization_config or {})
         if asked.cache:

@@ -113,5 +113,6 @@ MODEL = Flagship(
     save,
     options={"dtype": "bfloat16", "skip_tokenizer_init": True} | _APART,
     releases=("0.30", "0.35"),
+    not_run="V4.1; DSpark",
     in_ci=("A3",),
 )

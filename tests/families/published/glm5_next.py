@@ -1,12 +1,19 @@
 """GLM-5.3-Flash: block FP8, but for its delta attention, its indexer and `kv_b_proj`."""
 
+import functools
 import json
+import pickle
+import subprocess
+import sys
+import tempfile
+import types
+from pathlib import Path
 
 import torch
 import transformers
 
 from tests.families.published import Flagship
-from tests.support import float_layouts, models
+from tests.support import float_layouts, models, oracle
 
 QUANTIZED = (
     r".*layers\.(\d+\.mlp\..*_proj|[12]\.self_attn\.(q_[ab]_proj|kv_a_proj_with_mqa|o_proj))$"
@@ -21,7 +28,7 @@ TEXT = {
     **{"q_lora_rank": 128, "qk_nope_head_dim": 64, "v_head_dim": 128, "mla_use_nope": True},
     **{"index_n_heads": 4, "index_topk": 32, "index_kpool": 4, "mhc": True},
     "linear_attn_config": {"num_heads": 2, "head_dim": 128, "gate_lower_bound": -5.0},
-    **{"n_routed_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 256},
+    **{"n_routed_experts": 16, "num_experts_per_tok": 16, "moe_intermediate_size": 256},
     **{"scoring_func": "sigmoid", "topk_method": "noaux_tc", "swiglu_limit": 1.5},
     "num_nextn_predict_layers": 1,
 }
@@ -49,22 +56,45 @@ def _add_drafter(tensors):
             tensors[f"model.language_model.layers.2.{name}"] = tensor.clone()
 
 
-def save(folder):
+def save(folder, topk=TEXT["index_topk"]):
     dense = folder.with_name(f"{folder.name}-dense")
     config = transformers.Glm5NextConfig(text_config=TEXT, vision_config=VISION)
     models.save(build, config, dense)
     models.edit_tensors(dense, _add_drafter)
+    # Transformers saves other names for the layers' types.
     text = json.loads((dense / "config.json").read_text())["text_config"]
-    models.edit_config(dense, text_config=text | TEXT)  # It saves other names for layers' types.
+    models.edit_config(dense, text_config=text | TEXT | {"index_topk": topk})
     float_layouts.save(dense, folder, pattern=QUANTIZED)
 
 
+@torch.no_grad()
+def _logits(folder, tokens):
+    return oracle.transformers_model(folder)(tokens, use_cache=False).logits
+
+
+def _in_the_newest(function, *arguments):
+    """vllm-ascend 0.30 has this model, but the Transformers beside it does not."""
+    python = Path(sys.prefix).with_name(".venv-next") / "bin" / "python"
+    code = "import sys, pickle as p; p.dump(p.load(sys.stdin.buffer)(), open(sys.argv[1], 'wb'))"
+    with tempfile.NamedTemporaryFile() as result:
+        call = pickle.dumps(functools.partial(function, *arguments))
+        subprocess.run([python, "-c", code, result.name], input=call, check=True)
+        return pickle.load(result)
+
+
+def _newest_oracle(folder):
+    return lambda tokens, **_: types.SimpleNamespace(logits=_in_the_newest(_logits, folder, tokens))
+
+
+_KNOWN = hasattr(transformers, "Glm5NextConfig")
 MODEL = Flagship(
     "GLM-5.3-Flash",
     "Block FP8",
-    save,
+    save if _KNOWN else functools.partial(_in_the_newest, functools.partial(save, topk=512)),
+    oracle.transformers_model if _KNOWN else _newest_oracle,
+    releases=("0.30", "0.35"),
     options={"language_model_only": True, "max_model_len": 512},
     unloaded=r"visual|layers\.2\.",
-    not_run="Images",
+    not_run="Images" if _KNOWN else "Images. A context beyond `index_topk` is refused",
     in_ci=("A2",),
 )

@@ -42,9 +42,17 @@ def causal_conv1d_fn(
 
 
 def causal_conv1d_update(
-    x, states, weight, bias, conv_state_indices, query_start_loc, out, num_accepted_tokens=None, **_
+    x,
+    states,
+    weight,
+    bias,
+    conv_state_indices,
+    query_start_loc,
+    out=None,
+    num_accepted_tokens=None,
+    **_,
 ):
-    past = len(weight) - 1
+    out, past = torch.zeros_like(x) if out is None else out, len(weight) - 1
     for i, span in _spans(query_start_loc):
         state, skip = states[int(conv_state_indices[i])], _skipped(num_accepted_tokens, i)
         out[span], both = _convolve(state[skip : skip + past], x[span], weight, bias)

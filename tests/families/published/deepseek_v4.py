@@ -3,6 +3,7 @@
 The vendor's kernels fix the widths of the model, of a head and of the indexer, and its 512 choices.
 """
 
+import functools
 import json
 import re
 import shutil
@@ -11,7 +12,7 @@ import torch
 import transformers
 
 from tests.families.published import Flagship
-from tests.support import float_layouts, host, layouts, models
+from tests.support import float_layouts, layouts, models, newest
 
 FP8 = re.compile(
     r"\.(attn\.(wq_[ab]|wkv|wo_[ab]|indexer\.wq_b)|shared_experts\.w\d|([eh]|main)_proj)\.weight"
@@ -34,7 +35,7 @@ CONFIG = {
     | {"beta_fast": 32, "beta_slow": 1},
 }
 # In the engine's own process, a worker of vllm-ascend 0.30 is left with the wrong block size.
-_APART = {"distributed_executor_backend": "mp"} if host.vllm_builds()[0].version < "0.31" else {}
+_APART = {} if newest.IS_HERE else {"distributed_executor_backend": "mp"}
 
 
 def build(config):
@@ -50,7 +51,7 @@ def build(config):
     return model
 
 
-def save(folder, block=128, drafter=None):
+def save(folder, drafter=None):
     twin, stored = layouts.decoded(folder), {}
     models.save(build, transformers.DeepseekV4Config(**json.loads(json.dumps(CONFIG))), twin)
     (twin / "config.json").write_text(json.dumps(CONFIG))
@@ -64,7 +65,7 @@ def save(folder, block=128, drafter=None):
                 found, tensors[name] = float_layouts._ct_mxfp4(tensor.float(), None)
                 codes, exponents = found["weight_packed"].view(torch.int8), found["weight_scale"]
             elif FP8.search(name):
-                codes, exponents, tensors[name] = _in_blocks(tensor.float(), block)
+                codes, exponents, tensors[name] = _in_blocks(tensor.float(), 128)
             else:
                 tensors[name] = tensor.float() if FLOAT32.search(name) else tensor
                 continue
@@ -74,7 +75,7 @@ def save(folder, block=128, drafter=None):
     models.edit_tensors(twin, quantize)
     models.edit_tensors(shutil.copytree(twin, folder), lambda tensors: tensors.update(stored))
     declared = {"quant_method": "fp8", "activation_scheme": "dynamic", "fmt": "e4m3"}
-    declared |= {"scale_fmt": "ue8m0", "weight_block_size": [block, block]}
+    declared |= {"scale_fmt": "ue8m0", "weight_block_size": [128, 128]}
     models.edit_config(folder, quantization_config=declared, expert_dtype="fp4")
 
 
@@ -110,9 +111,10 @@ def _in_blocks(matrix, size):
 MODEL = Flagship(
     "DeepSeek-V4",
     "Block FP8, with MXFP4 experts",
-    save,
+    functools.partial(newest.call, save),
+    newest.transformers_model,
     options={"dtype": "bfloat16", "skip_tokenizer_init": True} | _APART,
     releases=("0.30", "0.35"),
-    not_run="V4.1; DSpark",
+    not_run="V4.1",
     in_ci=("A3",),
 )

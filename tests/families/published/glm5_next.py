@@ -2,18 +2,12 @@
 
 import functools
 import json
-import pickle
-import subprocess
-import sys
-import tempfile
-import types
-from pathlib import Path
 
 import torch
 import transformers
 
 from tests.families.published import Flagship
-from tests.support import float_layouts, models, oracle
+from tests.support import float_layouts, models, newest
 
 QUANTIZED = (
     r".*layers\.(\d+\.mlp\..*_proj|[12]\.self_attn\.(q_[ab]_proj|kv_a_proj_with_mqa|o_proj))$"
@@ -56,7 +50,7 @@ def _add_drafter(tensors):
             tensors[f"model.language_model.layers.2.{name}"] = tensor.clone()
 
 
-def save(folder, topk=TEXT["index_topk"]):
+def save(folder, topk):
     dense = folder.with_name(f"{folder.name}-dense")
     config = transformers.Glm5NextConfig(text_config=TEXT, vision_config=VISION)
     models.save(build, config, dense)
@@ -67,34 +61,14 @@ def save(folder, topk=TEXT["index_topk"]):
     float_layouts.save(dense, folder, pattern=QUANTIZED)
 
 
-@torch.no_grad()
-def _logits(folder, tokens):
-    return oracle.transformers_model(folder)(tokens, use_cache=False).logits
-
-
-def _in_the_newest(function, *arguments):
-    """vllm-ascend 0.30 has this model, but the Transformers beside it does not."""
-    python = Path(sys.prefix).with_name(".venv-next") / "bin" / "python"
-    code = "import sys, pickle as p; p.dump(p.load(sys.stdin.buffer)(), open(sys.argv[1], 'wb'))"
-    with tempfile.NamedTemporaryFile() as result:
-        call = pickle.dumps(functools.partial(function, *arguments))
-        subprocess.run([python, "-c", code, result.name], input=call, check=True)
-        return pickle.load(result)
-
-
-def _newest_oracle(folder):
-    return lambda tokens, **_: types.SimpleNamespace(logits=_in_the_newest(_logits, folder, tokens))
-
-
-_KNOWN = hasattr(transformers, "Glm5NextConfig")
 MODEL = Flagship(
     "GLM-5.3-Flash",
     "Block FP8",
-    save if _KNOWN else functools.partial(_in_the_newest, functools.partial(save, topk=512)),
-    oracle.transformers_model if _KNOWN else _newest_oracle,
+    functools.partial(newest.call, save, topk=TEXT["index_topk"] if newest.IS_HERE else 512),
+    newest.transformers_model,
     releases=("0.30", "0.35"),
     options={"language_model_only": True, "max_model_len": 512},
     unloaded=r"visual|layers\.2\.",
-    not_run="Images" if _KNOWN else "Images. A context beyond `index_topk` is refused",
+    not_run="Images" if newest.IS_HERE else "Images. A context beyond `index_topk` is refused",
     in_ci=("A2",),
 )

@@ -177,7 +177,8 @@ def test_block_fp8_through_the_vendors_own_compiler(tmp_path, capsys, on, save, 
 def test_data_parallel_replicas_share_their_experts(tmp_path):
     qwen3_moe(folder := tmp_path / "model")
     flags = ["--data-parallel-size", "2", "--api-server-count", "1", "--enable-expert-parallel"]
-    flags += ["--hf-overrides", json.dumps(weights("int8")["hf_overrides"])]
+    # The replicas must also take the cache's scales in step.
+    flags += ["--hf-overrides", json.dumps({"ext_ascend": {"weights": "int8", "cache": "int8"}})]
     body = {
         "prompt": PROMPTS[1],
         "max_tokens": 1,

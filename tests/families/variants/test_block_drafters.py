@@ -60,9 +60,10 @@ def test_beside_fp8_and_under_the_draft_settings(tmp_path, name):
     assert errors.gather(1, exact.topk(8).indices).max() < 0.02 and errors.max() > 0.1
 
 
-def test_the_weights_setting_covers_the_drafter(tmp_path):
+@pytest.mark.parametrize("on", ["A3", "cpu"])
+def test_the_weights_setting_covers_the_drafter(tmp_path, on):
     pair = drafters.dspark(tmp_path)
-    decoded, acceptance, *_, codes = jobs.run(watched, pair, settings={"weights": "int8"}, on="A3")
+    decoded, acceptance, *_, codes = jobs.run(watched, pair, settings={"weights": "int8"}, on=on)
     assert_decodes_like(decoded, oracle.transformers_model(pair[0]), ROUNDED)
     assert acceptance > 0.5 and "down_proj" in codes and "qkv_proj" not in codes
 

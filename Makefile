@@ -78,7 +78,7 @@ families: setup $(NEXT)/.ready
 	$(BIN)/python -m tests.families.planned
 	$(BIN)/python -m tests.families.flagships
 	PYTHONDONTWRITEBYTECODE= $(NEXT)/bin/python -m tests.families.flagships
-	$(BIN)/pytest $(addprefix tests/families/variants/test_,gpt_oss.py block_drafters.py)
+	$(BIN)/pytest $(addprefix tests/families/variants/test_,gpt_oss.py block_drafters.py glm_and_deepseek.py)
 	$(NEXT_PYTEST) tests/families/variants
 
 lint: setup

@@ -61,7 +61,7 @@ def check_loading(
         idle: set[str] = set()
 
         def converted(checked: Weights) -> Weights:
-            checked = quirks.split_dense_stacks(model, checked)
+            checked = quirks.split_dense_stacks(model, quirks.offer_tables(model, checked))
             sound = quirks.place_routing_biases(model, _sound(checked, config, idle))
             sound = ngram_table.for_this_rank(model, sound)
             return converter(sound) if converter else sound

@@ -18,6 +18,7 @@ from vllm_ext_ascend.weights.stacks import STACK
 
 _GROUPS = ("mamba_n_groups", "n_groups")
 _ROUTING_BIAS = "e_score_correction_bias"
+_DRAFTERS_TABLES = {"embed.weight": "mtp.0.emb.tok_emb.weight", "head.weight": "mtp.0.head.weight"}
 
 
 def stays_dense(layer: Any, prefix: str) -> bool:
@@ -73,6 +74,13 @@ def place_routing_biases(model: nn.Module, weights: Weights) -> Weights:
                 bias.data.copy_(tensor)
                 continue
         yield name, tensor
+
+
+def offer_tables(model: nn.Module, weights: Weights) -> Weights:
+    """vllm-ascend's MTP for DeepSeek-V4 takes the model's tables only under the vendor's method."""
+    if type(model).__module__ != "vllm_ascend.models.deepseek_v4.mtp":
+        return weights
+    return ((_DRAFTERS_TABLES.get(name, name), tensor) for name, tensor in weights)
 
 
 def split_dense_stacks(model: nn.Module, weights: Weights) -> Weights:

@@ -74,10 +74,13 @@ def create_model(
     from vllm_ext_ascend.layers.config import ExtAscendConfig
     from vllm_ext_ascend.layers.model import fit_layers, prepare
     from vllm_ext_ascend.layers.room import require_room
+    from vllm_ext_ascend.plugin.v0_30 import deepseek_names
 
     if model_config is vllm_config.model_config and model_config.runner_type != "draft":
         require_room(vllm_config)
     vllm_config = draft_weights.config_for(vllm_config, model_config)
+    if isinstance(quantization := vllm_config.quant_config, ExtAscendConfig):
+        deepseek_names.declare(quantization, vllm_config.model_config.hf_text_config.model_type)
     model = original(loader, vllm_config, model_config, prefix)
     if not isinstance(model, Drafter):
         if model_config is vllm_config.model_config and model_config.runner_type != "draft":
@@ -85,7 +88,6 @@ def create_model(
     elif all(map(loaders.reads_checkpoint, (loader.load_config, loaders.of_drafter(vllm_config)))):
         # Both, as netloader falls back to the default loader and must match its peers even then.
         model.share_tables_with(targets.target_of(vllm_config))
-    quantization = vllm_config.quant_config
     quantized = isinstance(quantization, ExtAscendConfig)
     whole = loader.load_config.load_format != "dummy"
     if model_config is not vllm_config.model_config:

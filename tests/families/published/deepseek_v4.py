@@ -74,9 +74,17 @@ def save(folder, drafter=None):
 
     models.edit_tensors(twin, quantize)
     models.edit_tensors(shutil.copytree(twin, folder), lambda tensors: tensors.update(stored))
+    if not drafter:
+        models.edit_tensors(twin, _repeat_tables)
     declared = {"quant_method": "fp8", "activation_scheme": "dynamic", "fmt": "e4m3"}
     declared |= {"scale_fmt": "ue8m0", "weight_block_size": [128, 128]}
     models.edit_config(folder, quantization_config=declared, expert_dtype="fp4")
+
+
+def _repeat_tables(tensors):
+    """Without its FP8 method, vllm-ascend's drafter looks for them under these names."""
+    tensors["mtp.0.emb.tok_emb.weight"] = tensors["embed.weight"].clone()
+    tensors["mtp.0.head.weight"] = tensors["head.weight"].clone()
 
 
 def _as_published(name):

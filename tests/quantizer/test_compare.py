@@ -115,7 +115,9 @@ def test_answers_begin_after_any_thinking(cli, dense, corpus, monkeypatch):
 
 def test_a_setting_for_both_models_is_refused(cli, dense, corpus):
     source, both = dense("llama"), ["--hf-overrides", '{"ext_ascend": {"weights": "int8"}}']
-    assert "pass --weights or" in cli("compare", source, source, corpus, *both, fails=True)
+    assert "pass --weights, --activations or --cache" in cli(
+        "compare", source, source, corpus, *both, fails=True
+    )
 
 
 def test_the_table(cli, dense, corpus, monkeypatch):

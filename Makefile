@@ -66,7 +66,7 @@ $(NEXT)/.ready: setup.py scripts/fetch_vendor.py requirements/next.lock requirem
 	touch $@
 
 test-next: $(NEXT)/.ready
-	$(NEXT_PYTEST) @tests/next/share.txt
+	$(NEXT_PYTEST) -n 2 --dist loadfile @tests/next/share.txt
 
 test-next-all: $(NEXT)/.ready
 	$(NEXT_PYTEST) -n 2 --dist loadfile $(ENGINES)

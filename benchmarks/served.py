@@ -43,6 +43,9 @@ SETTINGS = {
     "w4a16": ["--quantization", "ext_ascend"],
     ROUNDED: ["--hf-overrides", json.dumps({"ext_ascend": {"activations": "int8"}})],
 }
+UNI = f"{ROUNDED}, uni"
+SETTINGS[UNI] = [*SETTINGS[ROUNDED], "--distributed-executor-backend", "uni"]
+UNI_ENV = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "OMP_NUM_THREADS": str(torch.get_num_threads())}
 
 
 class Contest(NamedTuple):
@@ -61,7 +64,7 @@ CONTESTS = [
     Contest("smollm2-360m", [ROUNDED], LLAMA, (None, None, None)),
     Contest("smollm2-1.7b", ["fp8_int4"], BF16, (2.5, 1.1, 1)),
     Contest("smollm2-1.7b", ["w4a16"], STOCK_W4A16, (1.3, 1, 1)),
-    Contest("smollm2-1.7b", [ROUNDED], LLAMA, (1.1, 1.5, 1.2), usual=True),
+    Contest("smollm2-1.7b", [ROUNDED, UNI], LLAMA, (1.1, 1.5, 1.2), usual=True),
     Contest("granite", ["w4a16"], BF16, (1.5, None, None)),
 ]
 Generate = Callable[[list[list[int]], Any], object]
@@ -88,9 +91,10 @@ def server(model: str, side: str, mode: str) -> contextlib.AbstractContextManage
         folder = original(model) if side == BF16 else quantized(model, "w4a16")
         command, env = stock_command(str(folder))
     else:
-        flags = ["--int8-embedding"] if side == ROUNDED else []  # Q4_0's has six bits.
+        flags = ["--int8-embedding"] if side in (ROUNDED, UNI) else []  # Q4_0's has six bits.
         checkpoint = quantized(model, side.split(",")[0], *flags)
-        command, env = [*VLLM_SERVE, checkpoint, *SETTINGS[side]], PROBE_ENV
+        command = [*VLLM_SERVE, checkpoint, *SETTINGS[side]]
+        env = PROBE_ENV | (UNI_ENV if side == UNI else {})
     log = FOLDER / f"{model} {side} {mode}.log"
     return serving([*command, *OPTIONS, *MODES[mode]], log, env)
 

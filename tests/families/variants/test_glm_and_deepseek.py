@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import torch
 from scripts import launch_lines
 from tests.families import flagships, planned
 from tests.layers.test_int4_setting import INT4
-from tests.support import layouts
+from tests.support import layouts, newest
 from tests.support.decoding import decode
 from tests.support.engine import PROMPTS, EngineError, run_engine
 
@@ -27,6 +28,7 @@ REAL = {
     | {"compress_ratios": [0, 0, *[4, 128] * 20, 4, 0], "expert_dtype": "fp4"}
     | {"num_nextn_predict_layers": 1},
 }
+NEWEST = pytest.mark.skipif(not newest.IS_HERE, reason="needs vLLM and vllm-ascend 0.35")
 READ_DENSE = {"wo_a", "e_proj", "h_proj"}
 MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}}
 
@@ -82,18 +84,25 @@ def test_mtp_drafts_as_on_the_dense_twin(saved, capsys, name):
     assert error(name, saved(name), decoded) < flagships.MOST_ERROR
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_attention_takes_what_the_indexer_chooses(saved, name):
+@pytest.mark.skipif(newest.IS_HERE, reason="vllm-ascend 0.35 has the indexer right")
+def test_a_context_that_the_vendor_would_get_wrong_is_refused(saved):
+    with pytest.raises(
+        EngineError, match=r"install vllm-ascend 0\.35, or pass --max-model-len 512"
+    ):
+        serve(repr, "glm5_next", saved("glm5_next"), max_model_len=513)
+
+
+@pytest.mark.parametrize("name", [pytest.param("glm5_next", marks=NEWEST), "deepseek_v4"])
+def test_attention_takes_what_the_indexer_chooses(saved, tmp_path, name):
     """The prompt is split, so that the later steps read each cache back."""
     folder, length = saved(name), LONG[name]
     prompt = torch.randint(7, 257, (length,), generator=torch.Generator().manual_seed(0)).tolist()
     sizes = {"max_model_len": 512 * (1 + length // 512), "max_num_batched_tokens": length // 2 + 3}
     decoded = serve(decode, name, folder, [prompt], kv_cache_memory_bytes=2**28, **sizes)
-    twin = flagships.MODELS[name].oracle(layouts.decoded(folder))
-    assert flagships.worst_error(decoded, twin) < flagships.MOST_ERROR
-    for module in twin.modules():
-        if hasattr(module, "index_topk"):
-            module.index_topk = 4096
+    assert error(name, folder, decoded) < flagships.MOST_ERROR
+    config = shutil.copytree(layouts.decoded(folder), tmp_path / "attends to all") / "config.json"
+    config.write_text(re.sub(r'("index_topk": )\d+', r"\g<1>4096", config.read_text()))
+    twin = flagships.MODELS[name].oracle(config.parent)
     assert flagships.worst_error(decoded, twin) > flagships.MOST_ERROR
 
 
@@ -135,7 +144,9 @@ def test_plan_knows_the_cache(saved, name):
     assert found["cache_bytes_per_token"] == pytest.approx(held, abs=1)
 
 
-@pytest.mark.parametrize(("name", "most"), [("glm5_next", 4 * 48e9), ("deepseek_v4", 165e9)])
+@pytest.mark.parametrize(
+    ("name", "most"), [pytest.param("glm5_next", 4 * 48e9, marks=NEWEST), ("deepseek_v4", 165e9)]
+)
 def test_the_real_sizes_fit_four_cards_with_int4(name, most):
     machine = "--chip", "A2", "--devices", "4", "--memory", "64GB"
     found = launch_lines.plan(REAL[name], *machine)
@@ -154,6 +165,8 @@ def test_start_up_names_the_way_out_before_it_loads(saved, capsys):
     """The double has 1 GiB. The matrices take 27 MiB as int8, and 22 MiB with int4."""
     small = {"kv_cache_memory_bytes": None, "gpu_memory_utilization": 0.024}
     way_out = r'take at least 2\d.\d MiB .*; set "weights": "int4" \(.* or use more devices'
-    with pytest.raises(EngineError, match=way_out):
+    with pytest.raises(EngineError) as refusal:
         serve(repr, "deepseek_v4", saved("deepseek_v4"), **small)
-    assert "Loading safetensors" not in capsys.readouterr().out
+    log = capsys.readouterr().out  # On 0.30 the worker is a process of its own, and says it here.
+    assert re.search(way_out, f"{refusal.value}\n{log}")
+    assert "Loading safetensors" not in log

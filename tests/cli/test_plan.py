@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from scripts import launch_lines
-from tests.families import planned
+from tests.families import catalog, planned
 from tests.families.planned import plan
 from tests.support import float_layouts, layouts, models, mtp_models
 from tests.support.engine import run_engine
@@ -208,6 +208,14 @@ def test_two_ranks_of_an_a2_hold_what_is_planned(tiny, tmp_path, capsys, name, s
 def test_a_family_holds_what_is_planned(family):
     for row in planned.rows(family).values():
         assert float(planned.verdict(row)) == pytest.approx(1, abs=planned.TOLERANCE)
+
+
+@pytest.mark.parametrize(("bf16", "size"), [(False, 9728), (True, 17920)])
+def test_a_cpu_with_bf16_widens_a_recurrent_state(tmp_path, monkeypatch, bf16, size):
+    """The sizes are those of vLLM's own specs, on a Zen 3 and on a Zen 5."""
+    monkeypatch.setattr("torch.cpu._is_avx512_bf16_supported", lambda: bf16)
+    catalog.save("jamba", tmp_path)
+    assert planned.plan(tmp_path, "--dtype", "bfloat16")["state_bytes_per_request"] == size
 
 
 COMPACT = ["--hf-overrides", '{"ext_ascend": {"labels": true}}']

@@ -84,7 +84,10 @@ def model_slim(folder):
 
 
 def compressed_tensors(folder):
-    """Stock's int4 kernel for a CPU needs AVX-512."""
+    """Stock's int4 kernel for a CPU needs AVX-512, and its int8 one saturates without VNNI."""
+    flags = torch.cpu.get_capabilities()
+    if flags.get("avx2") and not (flags.get("avx512_f") or flags.get("avx_vnni")):
+        pytest.skip("stock vLLM serves no compressed-tensors scheme rightly on this CPU")
     scheme = "w4a16" if torch.backends.cpu.get_cpu_capability() == "AVX512" else "w8a8"
     models.untied_llama(folder.with_name("dense"))
     quantize(str(folder.with_name("dense")), folder, scheme=scheme)

@@ -31,7 +31,8 @@ def this_device(kind: str | None = None) -> Device:
     # Without VNNI, x86 adds pairs of int8 products in 16 bits, and oneDNN lets them saturate.
     flags = torch.cpu.get_capabilities()
     exact = bool(not flags.get("avx2") or flags.get("avx512_vnni") or flags.get("avx_vnni"))
-    return Device(kind, torch.cpu._is_avx512_supported(), int8_experts, exact_int8=exact)
+    avx512, bf16 = torch.cpu._is_avx512_supported(), torch.cpu._is_avx512_bf16_supported()
+    return Device(kind, avx512, int8_experts, exact_int8=exact, avx512_bf16=bf16)
 
 
 def _installed_kind() -> str:

@@ -141,7 +141,7 @@ class Model:
             if each.layer.kind is Kind.EXPERTS and each.scheme:
                 check_expert_scheme(each.layer.parent, each.scheme, chip)
         attending = [layer for layer in self._attending if _is_loaded(layer, launch, self.drafter)]
-        stages = _stages(held, [*caches_of(attending, stored, launch, chip)], stored, launch)
+        stages = _stages(held, [*caches_of(attending, stored, launch, self.device)], stored, launch)
         if self.drafter:
             drafting = self.drafter.budget(_of_drafter(launch), memory).stages[0]
             last = stages.pop()

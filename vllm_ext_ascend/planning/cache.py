@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from vllm_ext_ascend.planning import roles
 from vllm_ext_ascend.planning.anatomy import Layer
+from vllm_ext_ascend.planning.chips import Device
 from vllm_ext_ascend.planning.launch import Launch
 from vllm_ext_ascend.planning.stored import Stored
 
@@ -34,10 +35,10 @@ class Cached:
 
 
 def caches_of(
-    layers: Sequence[Layer], stored: Stored, launch: Launch, chip: str
+    layers: Sequence[Layer], stored: Stored, launch: Launch, device: Device
 ) -> Iterator[Cached]:
     """The tensors tell each layer's kind and sizes, which configs spell in many ways."""
-    item = 1 if "8" in launch.kv_cache_dtype else launch.dtype.itemsize
+    chip, item = device.chip, 1 if "8" in launch.kv_cache_dtype else launch.dtype.itemsize
     ranks, shared = launch.tensor_parallel_size, stored.value("num_kv_shared_layers") or 0
     families: dict[str, list[Layer]] = defaultdict(list)
     for layer in layers:
@@ -47,7 +48,7 @@ def caches_of(
             ]
     for family in families.values():
         if convolutions := [*filter(_convolves, family)]:
-            yield _recurrent(convolutions, family, stored, launch, chip)
+            yield _recurrent(convolutions, family, stored, launch, device)
             continue
         for layer in family:
             if shared and (layer.number or 0) >= stored.layers - shared:
@@ -114,7 +115,7 @@ def _recurrent(
     family: Sequence[Layer],
     stored: Stored,
     launch: Launch,
-    chip: str,
+    device: Device,
 ) -> Cached:
     """A state of each output, and the last few inputs of each convolution. Each draft has one."""
     drafts, item = launch.draft_tokens, launch.dtype.itemsize
@@ -127,8 +128,11 @@ def _recurrent(
     kimis = kimis or stored.value("linear_head_dim")
     width = stored.value(*_STATE_SIZES) or kimis
     stated = stored.value("mamba_ssm_dtype", "mamba_ssm_cache_dtype")
-    wide = chip == "cpu" or stored.model_type == "nemotron_h" or stated == "float32" or kimis
+    wide = stored.model_type == "nemotron_h" or stated == "float32" or kimis
     asked = launch.mamba_ssm_cache_dtype
+    # On such a CPU, vLLM allows 16 bits only to a gated delta net, and only when asked.
+    if device.avx512_bf16 and (asked == "auto" or not stored.value("linear_key_head_dim")):
+        asked = "float32"
     item = (4 if wide else item) if asked == "auto" else 4 if asked == "float32" else 2
     size = (recent + outputs * (width or 0) * item) // launch.tensor_parallel_size
     return Cached(convolutions[0], "recurrent", per_request=size * (1 + drafts))

@@ -60,6 +60,7 @@ class Device:
     int8_experts: bool = False
     humming: bool = False
     exact_int8: bool = True
+    avx512_bf16: bool = False
     capability: tuple[int, int] = (8, 0)
     exllama: bool = False
     ascend: str = "A2"

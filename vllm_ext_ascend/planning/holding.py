@@ -151,7 +151,8 @@ class Holder:
         if layer.kind is Kind.EXPERTS and (stored or options.int8_weights):
             return options.experts(stored, rows, columns, dtype, layer.leaf in roles.ROW_PARALLEL)
         rounded = layer.kind is Kind.LINEAR and roles.is_rounded(layer.name, layer.rows)
-        if layer.kind is not Kind.OTHER and (stored or (rounded and options.int8_weights)):
+        expanded = layer.kind is Kind.OTHER and roles.READ_AS_DENSE.search(layer.name)
+        if not expanded and (stored or (rounded and options.int8_weights)):
             return options.linear(stored, rows, columns, dtype)
         return None
 

@@ -66,7 +66,7 @@ def test_logits_are_right_and_weights_stay_compressed(tiny, name, dtype):
 
 def test_tensor_parallel(tiny):
     folder = tiny("llama", quantized=True)
-    logits, ranks = run_engine(logits_and_tensors, folder, tensor_parallel_size=2)
+    logits, ranks = run_engine(logits_and_tensors, folder, tensor_parallel_size=2, spawn=True)
     assert_right(logits, folder)
     for tensors in ranks:
         assert tensors["model.embed_tokens.weight"] == ("torch.uint8", (160, 128))

@@ -128,12 +128,14 @@ def resident_tensors(model):
     return dict(found.values())
 
 
-def with_engine(job, model, *arguments, on="cpu", graphs=False, **options):
+def with_engine(job, model, *arguments, on="cpu", graphs=False, spawn=False, **options):
     """Like `run_engine`, for a function that is already in a process of its own."""
     from vllm import LLM
 
     if on != "cpu":
         options = _OFF_THE_CPU | {"dtype": half_dtype(model, on)} | options
+    elif not spawn:
+        _fork_workers()
     if graphs:
         if on == "cpu":
             _compile_in_pieces()
@@ -151,6 +153,19 @@ def with_engine(job, model, *arguments, on="cpu", graphs=False, **options):
     finally:
         with mock.patch("gc.collect"):  # It takes a second, and this process is about to end.
             llm.llm_engine.engine_core.shutdown()
+
+
+def _fork_workers():
+    """vLLM's CPU platform would spawn them, and each would import everything again."""
+    from vllm.platforms import current_platform
+
+    update = current_platform.check_and_update_config
+
+    def keep_forking(config):
+        update(config)
+        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
+
+    type(current_platform).check_and_update_config = staticmethod(keep_forking)
 
 
 def _compile_in_pieces():

@@ -3,8 +3,8 @@
 import subprocess
 from pathlib import Path
 
+from examples.models import download
 from examples.server import COMMAND
-from vllm_ext_ascend.files import hub
 
 FOLDER = Path(__file__).parent.parent / "build" / "bench"
 MODELS = {
@@ -15,7 +15,7 @@ MODELS = {
 
 
 def original(model: str) -> Path:
-    return hub.locate(MODELS[model], weights=["*.safetensors"])
+    return download(MODELS[model])
 
 
 def quantized(model: str, scheme: str, *flags: str) -> Path:

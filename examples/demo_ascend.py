@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from examples import demo_experts
+from examples.models import download
 from examples.probe import PROBE_ENV, PROBE_OPTIONS, weight_bytes
 from examples.server import COMMAND, answer, serving
 from tests.support import ascend, float_layouts
-from vllm_ext_ascend.files import hub
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTIONS = (
@@ -46,7 +46,7 @@ def show(command: Sequence[str], folder: Path, dense: int, env: Mapping[str, str
 
 
 def main() -> None:
-    original = hub.locate(MODEL, weights=["*.safetensors"])
+    original = download(MODEL)
     dense = (original / "model.safetensors").stat().st_size
     with tempfile.TemporaryDirectory() as scratch:
         print(f"Writing {MODEL} in FP8 blocks of 128 × 128, as Qwen and DeepSeek publish theirs")

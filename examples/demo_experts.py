@@ -6,10 +6,10 @@ import shlex
 import shutil
 from pathlib import Path
 
+from examples.models import download
 from examples.probe import PROBE_ENV, PROBE_OPTIONS, operators, weight_bytes
 from examples.server import COMMAND, answer, serving
 from tests.support import ascend
-from vllm_ext_ascend.files import hub
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 QUESTION = "What is the capital of France?"
@@ -41,7 +41,7 @@ def one_layer(url: str) -> tuple[str, list[str]]:
 
 
 def show(scratch: Path) -> None:
-    original, log = hub.locate(MODEL, weights=["*.safetensors"]), scratch / "server.log"
+    original, log = download(MODEL), scratch / "server.log"
     dense = sum(shard.stat().st_size for shard in original.glob("*.safetensors"))
     serve, options = [str(COMMAND.with_name("vllm")), "serve"], [*RANKS, *QUICK, *PROBE_OPTIONS]
     env = PROBE_ENV | ascend.environment("A2")

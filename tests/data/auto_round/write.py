@@ -34,7 +34,8 @@ USUAL = {"bits": 4, "group_size": 32, "iters": 0, "disable_opt_rtn": True, "devi
 
 def write(dense: str, name: str) -> None:
     packing, options = RECIPES[name]
-    options = USUAL | {"disable_model_free": True} | options
+    # With `amp`, a CPU that has BF16 would round the oracle to it.
+    options = USUAL | {"disable_model_free": True, "amp": False} | options
     folder = Path(__file__).with_name(name)
     with tempfile.TemporaryDirectory() as written:
         AutoRound(dense, **copy.deepcopy(options)).quantize_and_save(written, format=packing)

@@ -1,6 +1,7 @@
 """Rotated weights on Humming's own Python and vLLM's layer of experts, posing as three GPUs."""
 
 import os
+import re
 from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
@@ -11,12 +12,12 @@ from torch.nn import functional
 
 from tests.kernels.cases import CPU, random_weight
 from tests.next.test_cuda_selectors import HALF, error, moe_config, projections
-from tests.support import gpu_double
+from tests.support import gpu_double, inductor_host
 from tests.support.engine import in_process
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.kernels import Matmul, matmul, selection
 from vllm_ext_ascend.kernels.check import check
-from vllm_ext_ascend.kernels.cuda.humming import Humming
+from vllm_ext_ascend.kernels.cuda.humming import Humming, _mixed
 from vllm_ext_ascend.kernels.cuda.vllm_kernel import HummingCutlass, without_an_engine
 from vllm_ext_ascend.planning.options import Options
 from vllm_ext_ascend.weights.scheme import ROTATIONS, W4A8, W8A8, Scheme
@@ -48,7 +49,7 @@ def with_humming_skipped():
 
 def compiled_in_a_wide_block():
     weight, dense = random_weight(replace(W8A8, rotation=1024), 64, 2048)
-    x = torch.randn(2, 3, 2048).to(HALF)
+    x = torch.randn(2048, 2, 3).to(HALF).movedim(0, -1)
     with mock.patch.object(selection, "tuned", lambda _: selection.Tuned([Humming])):
         kernel = selection.select(Matmul.of(weight, HALF), CPU)
     compiled = torch.compile(matmul, backend="aot_eager", fullgraph=True, dynamic=True)
@@ -174,6 +175,17 @@ def test_cutlass_multiplies_rotated_int8_on_hopper_alone(gpu):
 def test_the_compiler_takes_a_wide_blocks_first_step(gpu):
     assert gpu.compiled[0] == "humming"
     assert gpu.compiled[1] < 0.015
+
+
+def test_that_step_joins_the_activations_kernel_and_loads_whole_vectors():
+    def activated(x, signs):
+        gate, value = x.chunk(2, dim=-1)
+        return _mixed(functional.silu(gate) * value, signs)
+
+    (ptx,) = inductor_host.pointwise_kernels(activated, 2 * 12288, (2, 1))
+    # A thread has 8 outputs, each from both halves of the gate and of the value.
+    assert len(re.findall(r"ld\.global\S*\.v4\.b32", ptx)) == 4
+    assert not re.search(r"(rem|div)\.[su]64", ptx)
 
 
 def test_large_inputs_do_not_overflow_float16(gpu):

@@ -96,8 +96,12 @@ def repacked(weight: QuantizedWeight, dtype: torch.dtype) -> tuple[Any, dict[str
 
 
 def _mixed(x: torch.Tensor, signs: torch.Tensor) -> torch.Tensor:
-    """Sylvester's matrix is [[H, H], [H, -H]], so this leaves blocks half as wide to rotate."""
-    first, second = x.reshape(-1, 2, FUSED_ROTATION).split(1, dim=1)
+    """Sylvester's matrix is [[H, H], [H, -H]], so this leaves blocks half as wide to rotate.
+
+    Tokens keep their own dimension. Merged with the blocks, they would make Inductor index modulo
+    their count, and load one value at a time.
+    """
+    first, second = x.contiguous().unflatten(-1, (-1, 2, FUSED_ROTATION)).split(1, dim=-2)
     return torch.addcmul(first, second, signs).view(-1, x.shape[-1])
 
 

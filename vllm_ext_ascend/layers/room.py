@@ -9,6 +9,7 @@ from vllm_ext_ascend.layers.claim import stored_of
 from vllm_ext_ascend.layers.config import ExtAscendConfig
 from vllm_ext_ascend.planning.launch import Launch
 from vllm_ext_ascend.planning.room import check_room
+from vllm_ext_ascend.plugin import versions
 
 
 def require_room(config: VllmConfig) -> None:
@@ -19,7 +20,7 @@ def require_room(config: VllmConfig) -> None:
         return
     memory, cache = getattr(torch, device).mem_get_info()[1], config.cache_config
     fixed = cache.kv_cache_memory_bytes
-    room = max(memory - fixed, 0) if fixed else int(memory * cache.gpu_memory_utilization)
+    room = max(memory - fixed, 0) if fixed else int(memory * versions.memory_share(cache))
     launch = Launch(model.dtype, tensor_parallel_size=config.parallel_config.world_size_across_dp)
     stored = stored_of(model, model.model_arch_config.quantization_config or {})
     if quantization.layout:

@@ -81,6 +81,11 @@ def has_exllama() -> bool:
     return before("0.31")
 
 
+def memory_share(cache: Any) -> float:
+    """From 0.35 on, `gpu_memory_utilization` is None unless the user gives it."""
+    return getattr(cache, "resolved_gpu_memory_utilization", cache.gpu_memory_utilization)
+
+
 def is_plain_attention(group: Any) -> bool:
     """Whether a group of the cache holds a key and a value for each token, and no other layout."""
     home = import_module("vllm.v1.kv_cache_interface")

@@ -7,7 +7,7 @@ from safetensors.torch import save_file
 
 from tests.mtp import checks
 from tests.mtp.reference import Reference
-from tests.support.engine import engines, run_engine
+from tests.support.engine import engine_marks, run_engine
 from tests.support.heads import fitted_head
 
 STEPS = 12
@@ -38,8 +38,15 @@ def talk_while_asking(llm):
     return talks, scores, checks.acceptance(llm)
 
 
-@pytest.mark.parametrize("on", engines("cpu", "A2", "cuda", "npu"))
-@pytest.mark.parametrize("name", ["qwen3_next", "longcat"])
+@pytest.mark.parametrize(
+    ("name", "on"),
+    [
+        pytest.param(name, on, marks=engine_marks(on))
+        for name in ("qwen3_next", "longcat")
+        for on in ("cpu", "A2", "cuda", "npu")
+    ]
+    + [("qwen3_next", "310P")],
+)
 @torch.no_grad()
 def test_heads_and_drafts_leave_each_other_alone(checkpoint, tmp_path, name, on):
     folder, head = checkpoint(name), tmp_path / "head"

@@ -168,6 +168,7 @@ def talk_beside_decisions(llm):
 @pytest.mark.parametrize(
     ("on", "drafting", "more"),
     [("cpu", False, {}), ("cpu", True, {}), ("A2", True, {}), ("A2", False, GRAPHS)]
+    + [("310P", False, {})]
     + [("A2", False, {"env": {"VLLM_USE_V2_MODEL_RUNNER": "1"}})]  # The one that CUDA uses.
     + [pytest.param(on, True, GRAPHS, marks=getattr(pytest.mark, on)) for on in ("cuda", "npu")],
     ids=str,

@@ -38,6 +38,24 @@ FEATURES = [
         lambda c: uses.architecture(c, "GptOssForCausalLM") and uses.device("npu"),
     ),
     Feature(
+        "The fix for the logprobs of named tokens on the 310P",
+        [
+            Hook(
+                f"vllm_ascend._310p.worker.v2.{target}",
+                f"plugin.repairs.named_logprobs:{wrapper}",
+                "Its samplers ignore `logprob_token_ids`, so no decision could be scored.",
+                when=lambda: not versions.before("0.35"),
+            )
+            for target, wrapper in (
+                ("sampler:Ascend310PSampler.add_request", "add_request"),
+                ("sampler:Ascend310PSampler.__call__", "sample"),
+                ("rejection_sampler:RejectionSampler310V2.__call__", "sample"),
+            )
+        ],
+        lambda _: uses.device("npu"),
+        optional=True,  # A decision then fails, and says that it was not scored.
+    ),
+    Feature(
         "The fix for a video's pixels",
         [
             After(

@@ -8,6 +8,7 @@ from vllm.config import ModelConfig, VllmConfig
 from vllm_ext_ascend.constants import LOADER, METHOD
 from vllm_ext_ascend.errors import InputError
 from vllm_ext_ascend.logs import logger
+from vllm_ext_ascend.plugin import versions
 from vllm_ext_ascend.weights.scheme import W8A8, Scheme
 
 _FUSION, _WITH_SHARED_EXPERTS = "enable_fused_mc2", 3
@@ -36,7 +37,8 @@ def fit_options(original: Callable[[VllmConfig], None], vllm_config: VllmConfig)
             "scales of their own; drop enable_dsa_cp, or use it on a node that only decodes"
         )
     # DeepSeek's loader goes by vLLM's count, and would leave vllm-ascend's spare experts empty.
-    balancing = extra.get("eplb_config") or {}
+    # From 0.35 on the vendor ignores these keys, and vLLM's --enable-eplb does the work.
+    balancing = (extra.get("eplb_config") or {}) if versions.before("0.35") else {}
     if balancing.get("dynamic_eplb") and (spare := balancing.get("num_redundant_experts")):
         config.parallel_config.eplb_config.num_redundant_experts = spare
     experts = [scheme for model, method in loaded for scheme in _second_matmuls(model, method)]

@@ -51,7 +51,7 @@ class Kernel(ABC):
     # Whether `apply` rotates its inputs itself. Any other kernel is given them rotated.
     rotates: ClassVar[bool] = False
     # Relative error that its method adds to that of rounding to the dtype.
-    slack: ClassVar[float] = 0.0
+    slack: float = 0.0
     # Whether a compiled model uses `call_operator`, in place of `apply` behind an opaque operator.
     has_operator = False
 

@@ -41,6 +41,8 @@ def check(kernel: Kernel, experts: bool = False) -> Outcome:
                     excess = f"{error:.2g} at {tokens} tokens, and rounding explains {limit:.2g}"
                     return Outcome(error, f"its error is {excess}")
                 worst = max(worst, error)
+    except OverflowError as cause:
+        return Outcome(None, str(cause))
     except Exception as cause:  # Compilers and vendor libraries raise all kinds.
         return Outcome(None, describe(cause))
     return Outcome(worst, None)
@@ -74,12 +76,20 @@ class _Trial:
             x = self._normal(tokens, self._matmul.columns)
             some = torch.linspace(0, tokens - 1, min(tokens, _COMPARED_TOKENS), dtype=torch.float32)
             some = some.long()
+            # In a token that is not compared. Times a code it passes float16, but not once scaled.
+            if large := x.dtype == torch.float16 and tokens > 2 * _COMPARED_TOKENS:
+                x[1, 0] = 256 if self._matmul.scheme.fp8 else 1024
             for bias in (None, offsets):
                 on_device = None if bias is None else bias[self._rows].to(device)
                 result = kernel.apply(x.to(device), operands, on_device)
                 if (result.dtype, result.shape) != (x.dtype, (tokens, len(self._rows))):
                     raise TypeError(f"it returned {result.dtype} {tuple(result.shape)}")
-                yield tokens, self._error(result.cpu()[some], x[some], self._rows, bias)
+                result = result.cpu()
+                yield tokens, self._error(result[some], x[some], self._rows, bias)
+                if large and bias is None and not result[1].isfinite().all():
+                    raise OverflowError(
+                        f"it overflows float16 on a large input, at {tokens} tokens"
+                    )
 
     def expert_errors(self) -> Iterator[tuple[int, float]]:
         kernel, device = self._kernel, self._kernel.device

@@ -1,7 +1,7 @@
 """Humming, which vLLM installs: one kernel rotates and rounds the inputs, and one multiplies.
 
-It takes rotated weights, and the floating-point groups for which vLLM's schemes have no kernel with
-exact inputs. Importing it may start a build, so that waits for the first weight.
+It takes rotated weights, and the floating-point ones for which vLLM's schemes have no safe kernel
+with exact inputs. Importing it may start a build, so that waits for the first weight.
 """
 
 import functools
@@ -41,6 +41,11 @@ def is_installed() -> bool:
 def is_aligned(matmul: Matmul) -> bool:
     """Humming asserts that a token's inputs and outputs are whole units of 16 bytes."""
     return not (matmul.rows % 8 or matmul.columns % (16 if matmul.scheme.rotation else 8))
+
+
+def can_overflow(matmul: Matmul) -> bool:
+    """Humming, and Marlin for int4, narrow a sum of codes before they apply a row's one scale."""
+    return matmul.dtype == torch.float16 and not matmul.scheme.group
 
 
 def rounds_inputs(scheme: Scheme) -> bool:
@@ -122,7 +127,8 @@ class Humming(Kernel):
     def limits(cls, matmul: Matmul, experts: bool) -> Limits:
         scheme = matmul.scheme
         rotated = scheme.rotation and not (scheme.group or scheme.zero_points or scheme.floating)
-        yield not (rotated or (scheme.floating and scheme.group in GROUPS)), str(scheme)
+        floats = scheme.floating and (scheme.group in GROUPS or can_overflow(matmul))
+        yield not (rotated or floats), str(scheme)
         yield not is_aligned(matmul), "rows or columns that are not whole units of 16 bytes"
         yield not is_installed(), f"weights without humming-kernels {OLDEST} or later"
 

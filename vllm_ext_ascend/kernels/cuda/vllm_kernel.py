@@ -15,10 +15,10 @@ import torch
 from torch import nn
 
 from vllm_ext_ascend.kernels.base import HALVES, LINEARS, Kernel, Limits, Matmul, Operands
-from vllm_ext_ascend.kernels.cuda.humming import Humming, is_aligned, rotation_gain
+from vllm_ext_ascend.kernels.cuda.humming import Humming, can_overflow, is_aligned, rotation_gain
 from vllm_ext_ascend.kernels.selection import is_skipped
 from vllm_ext_ascend.weights.packing import codes_of_values, words_of_codes
-from vllm_ext_ascend.weights.scheme import FP8, W8A8, Inputs
+from vllm_ext_ascend.weights.scheme import FP8, GROUPS, W8A8, Inputs
 from vllm_ext_ascend.weights.weight import QuantizedWeight
 
 _FIRST_FORM = 2  # A size of 1 would broadcast, and let a reload change a layer's form unnoticed.
@@ -71,6 +71,8 @@ class Vllm(Kernel):
     def __init__(self, matmul: Matmul, device: torch.device) -> None:
         super().__init__(matmul, device)
         self._forms: list[_Form] = []
+        # Machete rounds a zero point times its scale, which moves all of a group's weights alike.
+        self.slack = 2 * torch.finfo(matmul.dtype).eps * matmul.scheme.zero_points
 
     @classmethod
     def limits(cls, matmul: Matmul, experts: bool) -> Limits:
@@ -84,12 +86,14 @@ class Vllm(Kernel):
         except (AssertionError, ValueError):  # No engine is being built, or no kernel takes it.
             yield True, f"{scheme} of this shape on this GPU"
         else:  # vLLM selects Humming for shapes that Humming then refuses.
-            yield chosen.startswith("Humming") and not is_aligned(matmul), "unaligned matrix"
+            humming = chosen.startswith("Humming")
+            yield humming and not is_aligned(matmul), "unaligned matrix"
+            yield humming and can_overflow(matmul) and not _group(matmul), f"{scheme} in float16"
 
     def prepare(self, weight: QuantizedWeight) -> Operands:
         scheme, layer = _build(self.matmul, self.device)
         for name, tensor in _as_stored(weight, _w8a8(self.matmul)).items():
-            getattr(layer, name).data.copy_(tensor)
+            getattr(layer, name).data.copy_(tensor)  # A row's one scale fills all its groups.
         scheme.process_weights_after_loading(layer)
         state: dict[str, Any] = vars(layer) | layer._parameters | layer._buffers
         del state["_parameters"], state["_buffers"]
@@ -157,6 +161,13 @@ def _w8a8(matmul: Matmul) -> bool:
     return matmul.scheme == W8A8 and not current_platform.has_device_capability(100)
 
 
+def _group(matmul: Matmul) -> int | None:
+    """Where a row's scale would come too late, it is repeated in groups, which come in time."""
+    if matmul.scheme.floating or not can_overflow(matmul):
+        return matmul.scheme.group
+    return next((group for group in reversed(GROUPS) if matmul.columns % group == 0), None)
+
+
 def _build(matmul: Matmul, device: torch.device) -> tuple[Any, nn.Module]:
     from compressed_tensors.quantization import QuantizationArgs
     from vllm.model_executor.layers.quantization.compressed_tensors import schemes
@@ -168,9 +179,9 @@ def _build(matmul: Matmul, device: torch.device) -> tuple[Any, nn.Module]:
     elif _w8a8(matmul):
         scheme = schemes.CompressedTensorsW8A8Int8("channel", False, input_symmetric=True)
     else:
-        strategy = "group" if ours.group else "channel"
+        group = _group(matmul)
         scheme = schemes.CompressedTensorsWNA16(
-            strategy, ours.bits, ours.group, symmetric=not ours.zero_points
+            "group" if group else "channel", ours.bits, group, symmetric=not ours.zero_points
         )
     layer = nn.Module()
     # What a linear layer has, and some kernels read.

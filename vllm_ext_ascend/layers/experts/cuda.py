@@ -113,8 +113,11 @@ class VllmExpertsMethod(FusedExperts, upstream.CompressedTensorsWNA16MoEMethod):
 def _shared_groups(up: Scheme, down: Scheme, moe: Any) -> list[int | None]:
     """Return the groups that can express both matrices, widest first.
 
-    Only Marlin takes one scale a row, and vLLM may select another backend all the same.
+    Only Marlin takes one scale a row, and vLLM may select another backend all the same. In
+    float16 that comes last, since it can overflow.
     """
     sizes = moe.hidden_dim, moe.intermediate_size_per_partition, up.group or 0, down.group or 0
     fitting = [group for group in reversed(GROUPS) if math.gcd(*sizes) % group == 0]
-    return [*fitting] if up.group or down.group else [None, *fitting]
+    if up.group or down.group:
+        return [*fitting]
+    return [*fitting, None] if moe.in_dtype == torch.float16 else [None, *fitting]

@@ -140,11 +140,17 @@ def test_kept_layers_have_ascends_own_methods(tiny, tmp_path, on, suffix):
 
 
 def decode_and_hash(llm):
-    return *decode_and_look(llm), llm.llm_engine.vllm_config.compute_hash()
+    config = llm.llm_engine.vllm_config
+    key = (
+        config.compute_hash() if hasattr(config, "compute_hash") else repr(config.compile_factors())
+    )
+    return *decode_and_look(llm), key
 
 
 def products(model):
-    return {name: model.get_submodule(name)(INPUTS)[0] for name in FUSED}
+    """Before 0.35, a layer returns a bias too."""
+    outputs = {name: model.get_submodule(name)(INPUTS) for name in FUSED}
+    return {name: out[0] if isinstance(out, tuple) else out for name, out in outputs.items()}
 
 
 def decode_and_multiply(llm):

@@ -9,7 +9,7 @@ import transformers
 
 from tests.ascend.checks import TOLERANCE
 from tests.families.published.glm5_next import TEXT
-from tests.support import layouts, models, mtp_models, oracle
+from tests.support import layouts, models, mtp_models, newest, oracle
 from tests.support.decoding import assert_decodes_like, decode
 from tests.support.engine import PROMPTS, WITHOUT_PLUGIN, EngineError, in_process, run_engine
 from tests.support.layouts import Spec
@@ -129,7 +129,7 @@ def test_options_that_would_read_our_weights_raw_are_refused(folders, tiny, tmp_
     assert "drop enable_dsa_cp" in first
     assert "drop xlite_graph_config" in second
     assert "set it to 2" in shared
-    assert ignored == (FP16, None)
+    assert newest.IS_HERE or ignored == (FP16, None)  # 0.35 has no such option, and says so.
 
 
 @pytest.mark.v0_30

@@ -18,7 +18,7 @@ from tests.layers.test_floats import ROUNDED
 from tests.layers.test_int4_setting import with_experts_on_a_grid
 from tests.layers.test_layouts import CT
 from tests.layers.test_lora import decode_with
-from tests.support import float_layouts, layouts, models, oracle
+from tests.support import float_layouts, layouts, models, newest, oracle
 from tests.support.decoding import assert_decodes_like, decode
 from tests.support.engine import PROMPTS, EngineError, in_process, run_engine, with_engine
 from tests.support.layouts import LINEARS, Spec
@@ -104,6 +104,7 @@ def balanced(job, folder, options):
     return with_engine(job, folder, on="A3", **RANKS, **vendor(eplb_config=BALANCING), **options)
 
 
+@pytest.mark.v0_30
 @pytest.mark.parametrize("setting", ["int8", "int4"])
 def test_experts_move_between_ranks(tmp_path, setting):
     folder = with_experts_on_a_grid(tmp_path, signs=1)
@@ -114,6 +115,14 @@ def test_experts_move_between_ranks(tmp_path, setting):
     assert_decodes_like(decoded, oracle.transformers_model(folder), ROUNDED)
 
 
+@pytest.mark.skipif(not newest.IS_HERE, reason="vllm-ascend 0.30 reads these keys")
+def test_keys_that_the_vendor_ignores_change_nothing(tiny):
+    folder, options = tiny("deepseek_v3"), weights("int8") | vendor(eplb_config=BALANCING)
+    decoded = run_engine(decode, folder, on="A3", **options)
+    assert_decodes_like(decoded, oracle.transformers_model(folder), ROUNDED)
+
+
+@pytest.mark.v0_30
 def test_other_experts_cannot_move(tiny, tmp_path):
     folder = layouts.save(tiny("deepseek_v3"), tmp_path / "model", "awq", Spec(symmetric=False))
     with pytest.raises(EngineError, match=r"moves only W8A8 and W4A8 experts.*drop dynamic_eplb"):

@@ -13,6 +13,8 @@ from tests.support.ascend.runtime import Idle
 from tests.support.npu_double import require
 
 _WAITS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+# As vLLM names the tensors that are on the host, and the lengths that MLA's builder keeps there.
+_ON_HOST = ("_cpu", "self.seq_lens[: self.num_decodes]")
 
 
 class Graph:
@@ -107,7 +109,7 @@ class _Recorder(TorchDispatchMode):
         if _waits(function, args):
             frames = reversed(traceback.extract_stack())
             frame = next(frame for frame in frames if "/vllm" in frame.filename)
-            if "_cpu" not in frame.line:  # As vLLM names the tensors that are on the host.
+            if not any(name in frame.line for name in _ON_HOST):
                 Graph.waits.add(f"{function.name()} at {frame.filename}:{frame.lineno}")
         return launch(function, *args, **kwargs)
 

@@ -14,6 +14,7 @@ _ASK_THE_DEVICES_NAME = """
     models.qwen4_exp.qsa models.qwen4_exp.hc_fused models.minimax_m3.minimax_m3
     ops.triton.qwen4_exp.qsa ops.triton.qwen4_exp.qsa_compressed_cache ops.triton.qwen4_exp.hc
     ops.triton.qwen4_exp.ple_lookup_quantized patch.worker.patch_mamba_utils
+    _310p.ops.fla.chunk_gated_delta_rule
 """
 
 

@@ -16,7 +16,7 @@ QUICK := tests/checkpoint tests/corpora tests/files tests/kernels tests/ops test
 	tests/quantizer/test_rounding.py tests/quantizer/test_sources.py \
 	tests/released/test_interface.py tests/server/test_prompt.py tests/wemm/test_encode.py
 
-.PHONY: setup demo demo-ascend test test-quick test-install test-manifest test-writers test-next test-next-all families lint llama bench chart lock
+.PHONY: setup demo demo-ascend test test-quick test-install test-manifest test-writers test-next test-next-all test-gpu-double families lint llama bench chart lock
 
 setup: $(READY) $(VENDOR)
 
@@ -70,6 +70,10 @@ test-next: $(NEXT)/.ready
 
 test-next-all: $(NEXT)/.ready
 	$(NEXT_PYTEST) -n 2 --dist loadfile $(ENGINES)
+
+# The engine tests that are marked `cuda`, on a test double of an H100.
+test-gpu-double: $(NEXT)/.ready
+	GPU_DOUBLE=1 $(NEXT_PYTEST) -n 2 -m "cuda and engine"
 
 # Every model family in every format. It rewrites the tables in docs/families.md.
 families: setup $(NEXT)/.ready

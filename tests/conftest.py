@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from tests.support import host, kinds, models
+from tests.support import gpu_engine, host, kinds, models
 from tests.support.ascend import ALIASING_IS_AN_ERROR
 from tests.support.host.install import install
 
@@ -31,6 +31,11 @@ def pytest_configure():
     os.environ[ALIASING_IS_AN_ERROR] = "0" if has_npu() else "1"
 
 
+def pytest_terminal_summary(terminalreporter):
+    if gpu_engine.is_double():
+        terminalreporter.write_line("No GPU ran: the cuda tests had a test double of an H100.")
+
+
 @pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
 def pytest_collection_modifyitems(items):
     needs = {
@@ -41,8 +46,11 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if not item.get_closest_marker("engine"):
             item.add_marker("engine" if kinds.starts_vllm(item) else "unit")
+        rehearsed = gpu_engine.is_double() and item.get_closest_marker("engine")
         for marker, (name, present) in needs.items():
-            if item.get_closest_marker(marker) and not present:
+            if item.get_closest_marker(marker) and not (
+                present or (rehearsed and marker == "cuda")
+            ):
                 item.add_marker(pytest.mark.skip(reason=f"no {name} here"))
 
 

@@ -11,7 +11,7 @@ import transformers
 from tests.ascend.checks import assert_graphs_ran, case, on_devices
 from tests.mtp import checks
 from tests.mtp.reference import Reference
-from tests.support import models, oracle
+from tests.support import gpu_engine, models, oracle
 from tests.support.decoding import assert_decodes_like, decode
 from tests.support.engine import EngineError, in_process, run_engine
 from vllm_ext_ascend.cache import batches
@@ -71,6 +71,7 @@ def decode_and_count(llm):
     ],
 )
 def test_twice_the_tokens_and_the_same_answers(dense, on, options):
+    gpu_engine.needs_a_real_one(on, "a CPU's attention has no int8 cache")
     decoded, (sizes, tokens) = run_engine(
         decode_and_count, dense, on=on, **INT8, **IN_PIECES, **options
     )

@@ -12,7 +12,7 @@ from tests.ascend.checks import NO_HOOK
 from tests.layers.test_floats import ROUNDED, TWO_RANKS
 from tests.layers.test_layouts import decode_after_reload, saved
 from tests.layers.test_refusals import drop, fill
-from tests.support import float_layouts, layouts, memory, models, oracle
+from tests.support import float_layouts, gpu_engine, layouts, memory, models, oracle
 from tests.support.decoding import assert_decodes_like, decode
 from tests.support.engine import (
     EngineError,
@@ -57,9 +57,7 @@ def test_a_dense_checkpoint_is_held_as_int8(tiny, capsys, on, model, options):
     converted = ("o_proj.operand_0", "gate_up_proj.operand_0", "w13_weight", "w2_weight")
     # Humming packs four codes to a word. On Hopper it leaves the linears' product to CUTLASS.
     experts = "torch.int32" if on == "cuda" else "torch.int8"
-    linears = (
-        "torch.int8" if on == "cuda" and torch.cuda.get_device_capability()[0] == 9 else experts
-    )
+    linears = "torch.int8" if on == "cuda" and gpu_engine.is_hopper() else experts
     for leaf, codes in zip(converted, (linears, linears, experts, experts), strict=True):
         found = {dtypes[name] for name in dtypes if name.endswith(leaf)}
         assert found == ({codes} if "proj" in leaf or model != "phi3" else set())

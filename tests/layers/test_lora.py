@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 from tests.quantizer import families
-from tests.support import layouts, models, oracle
+from tests.support import gpu_engine, layouts, models, oracle
 from tests.support.decoding import Decoded, assert_decodes_like, decode
 from tests.support.engine import PROMPTS, run_engine
 from tests.support.layouts import LINEARS, Spec
@@ -35,7 +35,7 @@ def decode_with(llm, adapter):
 @torch.no_grad()
 def test_an_adapter_changes_quantized_layers(tiny, tmp_path, on, layout):
     options = {"enable_lora": True, "lora_target_modules": TARGETS, "dtype": "bfloat16"}
-    options["graphs"] = on == "cuda"
+    options["graphs"] = on == "cuda" and not gpu_engine.is_double()  # A CPU's adapters cannot.
     base = reference = tiny("llama", quantized=True)
     if layout == "gptq":
         base = layouts.save(tiny("llama"), tmp_path / "base", layout, {LINEARS: Spec(group=64)})

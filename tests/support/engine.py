@@ -17,7 +17,7 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.support import ascend
+from tests.support import ascend, gpu_engine
 from tests.support.forks import forked
 
 DEVICES = ("cuda", "npu")
@@ -54,10 +54,11 @@ def engine_marks(on):
 
 
 def half_dtype(model, on):
-    """Float16, which allows the tighter tolerance, unless Ascend's gated delta net needs BF16."""
+    """Float16, which allows the tighter tolerance, unless the gated delta net needs BF16."""
     config = Path(model, "config.json")
     recurrent = config.exists() and '"linear_attention"' in config.read_text()
-    return "bfloat16" if recurrent and on in ("A2", "A3", "950", "npu") else "float16"
+    needs_bf16 = on in ("A2", "A3", "950", "npu") or gpu_engine.is_double(on)
+    return "bfloat16" if recurrent and needs_bf16 else "float16"
 
 
 def in_process(function, *arguments, on="cpu", env=None):
@@ -134,10 +135,11 @@ def with_engine(job, model, *arguments, on="cpu", graphs=False, spawn=False, **o
 
     if on != "cpu":
         options = _OFF_THE_CPU | {"dtype": half_dtype(model, on)} | options
-    elif not spawn:
+    cpus_engine = on == "cpu" or gpu_engine.is_double(on)
+    if cpus_engine and not spawn:
         _fork_workers()
     if graphs:
-        if on == "cpu":
+        if cpus_engine:
             _compile_in_pieces()
         options = {"enforce_eager": False, "compilation_config": GRAPH_SIZES} | options
         if on in ascend.CHIPS and graphs != "by default":

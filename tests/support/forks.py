@@ -13,7 +13,7 @@ import psutil
 import pytest
 import torch
 
-from tests.support import ascend, npu_double
+from tests.support import ascend, gpu_engine, npu_double
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 
@@ -21,7 +21,7 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 @contextlib.contextmanager
 def forked(on, env, log, function, *arguments):
     """Yield a process that runs `function` and writes to `log`. It ends with its descendants."""
-    child = _CONTEXT.Process(target=_enter, args=(env, log, function, arguments))
+    child = _CONTEXT.Process(target=_enter, args=(on, env, log, function, arguments))
     with mock.patch.object(
         forkserver, "connect_to_new_process", _server(on).connect_to_new_process
     ):
@@ -57,7 +57,7 @@ def _path(env):
     return list(filter(None, env.get("PYTHONPATH", "").split(os.pathsep)))
 
 
-def _enter(env, log, function, arguments):
+def _enter(on, env, log, function, arguments):
     # A child gets the parent's path, which lacks what this server's environment adds.
     sys.path[:0] = _path(os.environ)
     os.environ.update(env)
@@ -69,4 +69,6 @@ def _enter(env, log, function, arguments):
     sys.stdout.reconfigure(line_buffering=True)
     import tests.support.preload  # noqa: F401  The server hides a failure to import it.
 
+    if gpu_engine.is_double(on):
+        gpu_engine.install()
     function(*arguments)

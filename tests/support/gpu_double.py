@@ -16,12 +16,19 @@ from tests.support.humming_double import unpack
 def pose_as(capability):
     """For the rest of the process. `capability` is 80, 90 or 100."""
     from vllm.platforms import PlatformEnum, current_platform
+
+    type(current_platform)._enum = PlatformEnum.CUDA
+    supply(capability)
+
+
+def supply(capability):
+    """Add a GPU's operators and properties, and leave the platform's kind as it is."""
+    from vllm.platforms import current_platform
     from vllm.platforms.interface import DeviceCapability
     from vllm.v1.worker.workspace import init_workspace_manager
 
     sys.modules["vllm.vllm_flash_attn"] = mock.MagicMock()  # It would load CUDA's library.
     platform, found = type(current_platform), DeviceCapability(*divmod(capability, 10))
-    platform._enum = PlatformEnum.CUDA
     platform.get_device_capability = classmethod(lambda *_, **__: found)
     platform.num_compute_units = classmethod(lambda *_, **__: 2)
     _supply_operators(capability)

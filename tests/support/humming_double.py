@@ -44,7 +44,8 @@ def install(capability):
     config.LayerConfig.use_native_dequant = False  # It would ask the compiler.
     torch.cuda._exchange_device, torch.cuda._maybe_exchange_device = lambda i: i, lambda i: i
     torch.accelerator.current_device_index, torch.cuda.current_device = lambda: 0, lambda: 0
-    torch.cuda.get_device_properties = lambda _: SimpleNamespace(multi_processor_count=2)
+    properties = SimpleNamespace(name=info.name, multi_processor_count=2)
+    torch.cuda.get_device_properties = lambda _: properties
     transform.transform_humming_tensors = functools.partial(_keep, transform.check_and_pad_tensors)
     vars(ops).update(convert_weight=_recode, process_input=_process_input, humming_gemm=_gemm)
     vars(experts).update(moe_align_block_size=_align, moe_fused_mul_sum=_weighted_sum)

@@ -6,15 +6,22 @@ from unittest import mock
 
 import pytest
 import torch
+import transformers
 
 from tests.kernels.cases import CPU, random_weight
 from tests.next.test_cuda_selectors import error, moe_config, projections
-from tests.support import gpu_double
+from tests.support import float_layouts, gpu_double, gpu_engine, layouts, models
 from tests.support.engine import in_process
+from tests.support.layouts import Spec
 from vllm_ext_ascend.kernels import Matmul, cuda, selection
 from vllm_ext_ascend.kernels.check import check
 from vllm_ext_ascend.kernels.cuda import vllm_kernel
+from vllm_ext_ascend.planning.chips import Device
+from vllm_ext_ascend.planning.loader import choose_loader
 from vllm_ext_ascend.planning.options import Options
+from vllm_ext_ascend.planning.stock import overflows_float16
+from vllm_ext_ascend.planning.stored import read_stored
+from vllm_ext_ascend.settings import Settings
 from vllm_ext_ascend.weights.scheme import BITS, FP8, INT8, Scheme
 
 FP16 = torch.float16
@@ -44,6 +51,12 @@ def problem_of_one_scale_a_row(scheme):
         return check(vllm_kernel.Vllm(Matmul(scheme, 192, 256, FP16, FP16), CPU)).problem
 
 
+def stock_takes_humming(scheme, rows):
+    """It gets one scale a row in BF16, and selects alike for both dtypes."""
+    matmul = Matmul(scheme, rows, 256, torch.bfloat16, torch.bfloat16)
+    return "Humming" in type(vllm_kernel._chosen(vllm_kernel._build(matmul, CPU)[0])).__name__
+
+
 def survey(capability):
     from vllm.config import get_current_vllm_config
 
@@ -56,6 +69,8 @@ def survey(capability):
             linear={
                 (s, rows): with_a_massive_input(s, rows) for s in BY_ROWS for rows in (128, 192)
             },
+            stock={(s, rows): stock_takes_humming(s, rows) for s in BY_ROWS for rows in (128, 192)},
+            device=Device("cuda", humming=True, capability=divmod(capability, 10)),
             experts=experts_group(),
             problems=[problem_of_one_scale_a_row(s) for s in (FP8, Scheme(8, None, True))],
         )
@@ -78,3 +93,38 @@ def test_experts_get_their_scales_in_groups(gpu):
 
 def test_the_check_at_load_finds_a_kernel_that_overflows(gpu):
     assert gpu.problems == ["it overflows float16 on a large input, at 17 tokens"] * 2
+
+
+def test_the_plugin_steps_in_exactly_where_stock_takes_humming(gpu):
+    for (scheme, rows), taken in gpu.stock.items():
+        module = replace(projections(scheme, 256, rows)["up_proj"], name="mlp.up_proj")
+        assert overflows_float16(module, gpu.device, exact_fp8=True) == taken, (scheme, rows)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "capability", "ours"),
+    [("float16", (8, 0), True), ("float16", (9, 0), False), ("bfloat16", (8, 0), False)],
+)
+def test_fp8_by_channel_is_taken_where_its_inputs_stay_float16(
+    tiny, tmp_path, dtype, capability, ours
+):
+    folder = float_layouts.save(tiny("llama"), tmp_path / "model", "ct-channel")
+    models.edit_config(folder, dtype=dtype)
+    device = Device("cuda", humming=True, capability=capability)
+    assert choose_loader(read_stored(str(folder), None), device, Settings()).is_plugin == ours
+
+
+def loaders_by_dtype(folder):
+    from vllm.config import ModelConfig
+    from vllm.plugins import load_general_plugins
+
+    load_general_plugins()
+    return [ModelConfig(str(folder), dtype=dtype).quantization for dtype in ("half", "bfloat16")]
+
+
+def test_start_up_goes_by_the_dtype_in_use(tmp_path):
+    config = transformers.LlamaConfig(**models.SMALL | {"intermediate_size": 192})
+    models.save(transformers.LlamaForCausalLM, config, dense := tmp_path / "dense")
+    folder = layouts.save(dense, tmp_path / "model", "compressed-tensors", Spec(8, None))
+    found = in_process(loaders_by_dtype, folder, on="cuda", env={gpu_engine.VARIABLE: "1"})
+    assert found == ["ext_ascend", "compressed-tensors"]

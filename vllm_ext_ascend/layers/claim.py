@@ -50,6 +50,7 @@ def _adopt_a_file(model: ModelConfig) -> dict[str, Any]:
 
 def stored_of(model: ModelConfig, declared: dict[str, Any]) -> Stored:
     text = model.hf_text_config.to_dict() | {"n_routed_experts": model.get_num_experts()}
+    text["dtype"] = str(model.dtype).removeprefix("torch.")
     # Whoever asks for the Transformers config of a Mistral folder means those weights too.
     load_format = "hf" if model.config_format == "hf" else "auto"
     return Stored(

@@ -33,9 +33,33 @@ def gap(stored: Stored, device: Device) -> Gap | None:
         return Gap("scaled activations")
     if _fuses_unlike_modules(stored):
         return Gap("fused projections or experts in different schemes")
+    float16 = stored.value("dtype", "torch_dtype") == "float16"
+    exact = _multiplies_fp8_by_16_bits(stored, device)
+    if float16 and any(overflows_float16(module, device, exact) for module in modules.values()):
+        return Gap("one scale a row in float16")
     what = missing_kernel(stored.method or "", modules.values(), device)
     emulated = all(map(_is_emulated, modules.values()))
     return Gap(what, emulated) if what else None
+
+
+def _multiplies_fp8_by_16_bits(stored: Stored, device: Device) -> bool:
+    """FP8 inputs need sm_89."""
+    if stored.method != "compressed-tensors":
+        return False
+    groups = (stored.declared.get("config_groups") or {}).values()
+    return device.capability < (8, 9) or not all(group.get("input_activations") for group in groups)
+
+
+def overflows_float16(module: StoredModule, device: Device, exact_fp8: bool) -> bool:
+    """Whether vLLM gives it to Humming, which applies a row's one scale after it narrows a sum."""
+    scheme = module.scheme
+    if not device.humming or scheme.group or _rounds_inputs(module) or _is_expert(module):
+        return False
+    if scheme.floating:
+        return exact_fp8
+    if device.capability == (9, 0):  # Machete takes only whole tiles.
+        return bool(module.rows % 128 or module.columns % 64)
+    return scheme.bits == 8 and scheme.zero_points
 
 
 def _is_emulated(module: StoredModule) -> bool:

@@ -129,7 +129,10 @@ def test_options_that_would_read_our_weights_raw_are_refused(folders, tiny, tmp_
     assert "drop enable_dsa_cp" in first
     assert "drop xlite_graph_config" in second
     assert "set it to 2" in shared
-    assert newest.IS_HERE or ignored == (FP16, None)  # 0.35 has no such option, and says so.
+    if newest.IS_HERE:  # vllm-ascend 0.35 has no such option.
+        assert "enable_dsa_cp\n  Unexpected keyword argument" in ignored
+    else:
+        assert ignored == (FP16, None)
 
 
 @pytest.mark.v0_30

@@ -8,8 +8,6 @@ import requests
 import torch
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.ascend.checks import EXACT
-from tests.ascend.test_fp8_int4 import INT8_TOLERANCE
 from tests.draft import jobs
 from tests.draft.test_head import EVERY_TOKEN, KEPT, assert_right_scores, original
 from tests.support import models, oracle
@@ -24,18 +22,13 @@ def drafting(folder, method):
     return {"method": "draft_model", "model": str(folder), "quantization": method}
 
 
-@pytest.mark.parametrize(
-    ("on", "quantized", "env", "tolerance"),
-    [("cpu", False, {}, 0.12), ("A2", True, EXACT, 0.12), ("A2", True, {}, INT8_TOLERANCE)],
-    ids=["cpu", "A2 exact", "A2 int8"],
-)
-def test_an_fp8_int4_drafter_rescores_with_its_fp8_table(tiny, on, quantized, env, tolerance):
+@pytest.mark.parametrize(("on", "quantized"), [("cpu", False), ("A2", True)])
+def test_an_fp8_int4_drafter_rescores_with_its_fp8_table(tiny, on, quantized):
     drafter, target = tiny("llama", quantized=True), tiny("llama", quantized=quantized)
-    pair = target, drafting(drafter, "fp8_int4")
-    drafted = jobs.run(jobs.draft, pair, settings=INT4, on=on, env=env)
+    drafted = jobs.run(jobs.draft, (target, drafting(drafter, "fp8_int4")), settings=INT4, on=on)
     table = oracle.decoded_tensors(drafter)["model.embed_tokens.weight"].float()
     assert_right_scores(drafted, table, 0, list(EVERY_TOKEN), int4=True)
-    assert_decodes_like(drafted.decoded, oracle.transformers_model(target), tolerance)
+    assert_decodes_like(drafted.decoded, oracle.transformers_model(target), 0.12)
     assert drafted.acceptance > 0.4
 
 

@@ -71,8 +71,6 @@ class Vllm(Kernel):
     def __init__(self, matmul: Matmul, device: torch.device) -> None:
         super().__init__(matmul, device)
         self._forms: list[_Form] = []
-        # Machete rounds a zero point times its scale, which moves all of a group's weights alike.
-        self.slack = 2 * torch.finfo(matmul.dtype).eps * matmul.scheme.zero_points
 
     @classmethod
     def limits(cls, matmul: Matmul, experts: bool) -> Limits:
@@ -107,6 +105,9 @@ class Vllm(Kernel):
         # The first of each form stays, since a captured graph holds the address of its workspace.
         if form not in self._forms:
             self._forms.append(form)
+        # Machete rounds a zero point times its scale, which moves all of a group's weights alike.
+        if self.matmul.scheme.zero_points and self.label.startswith("Machete"):
+            self.slack = 2 * torch.finfo(self.matmul.dtype).eps
         # An empty operand names the form by its shape, which the host reads without waiting.
         marker = weight.codes.new_empty((0, _FIRST_FORM + self._forms.index(form)))
         return [*(tensor.data for tensor in operands), marker]
